@@ -1,0 +1,130 @@
+"""Builds sources in parallel, each at most once, through the compile cache."""
+
+import hashlib
+import json
+import os
+import platform
+import queue
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from collectors import compilers
+from collectors.child import Child, ChildDied
+from collectors.errors import DeviceError
+from collectors.files import cache_folder, replacing, write_text
+from collectors.measurement import BuildReport, Measurement, Status
+from collectors.program import Source
+from collectors.progress import Progress, silent
+
+START_LIMIT_S = 120
+LOG_CHARACTERS = 2000
+
+
+@dataclass(frozen=True, slots=True)
+class Binary:
+    path: str
+    entry: str
+    report: BuildReport
+
+
+Built = Binary | Measurement  # a failed build is the program's whole measurement
+
+
+def cache_key(source: Source) -> str:
+    compiler = compilers.command(source.language)
+    parts = [source.text, source.options, compiler, compilers.version(compiler), platform.machine()]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+class Builder:
+    def __init__(self, limit_s: float = 60) -> None:
+        self.limit_s = limit_s
+        self._folder = cache_folder() / "binaries"
+        self._known: dict[Source, Built] = {}
+
+    def build(self, sources: Iterable[Source], progress: Progress = silent) -> dict[Source, Built]:
+        distinct = list(dict.fromkeys(sources))
+        for source in distinct:
+            if source not in self._known and (binary := self._cached(source)):
+                self._known[source] = binary
+        missing = [source for source in distinct if source not in self._known]
+        if missing:
+            self._compile_all(missing, progress)
+        return {source: self._known[source] for source in distinct}
+
+    def require(self, source: Source) -> Binary:
+        """Builds a source that has no reason to fail, so that a failure is the machine's."""
+        built = self.build([source])[source]
+        if isinstance(built, Measurement):
+            raise DeviceError(f"the compiler fails on a known good source ({built.status}):\n{built.message}")
+        return built
+
+    def _compile_all(self, sources: list[Source], progress: Progress) -> None:
+        idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
+        children: list[Child] = []
+
+        def compile_one(source: Source) -> Built:
+            try:
+                child = idle.get_nowait()
+            except queue.Empty:
+                children.append(child := Child("collectors.compilers"))
+            built = self._compile(child, source)
+            if isinstance(built, Binary):
+                idle.put(child)
+            else:
+                child.close()
+            return built
+
+        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        try:
+            for done, (source, built) in enumerate(zip(sources, pool.map(compile_one, sources), strict=True), 1):
+                self._known[source] = built
+                progress("Compiling", done, len(sources))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            for child in children:
+                child.close()
+
+    def _compile(self, child: Child, source: Source) -> Built:
+        child.send(source)
+        try:
+            child.receive(START_LIMIT_S)
+        except (ChildDied, TimeoutError) as error:
+            raise DeviceError(f"the compiler's process does not start: {error}") from None
+        try:
+            compiled: compilers.Compiled = child.receive(self.limit_s)
+        except TimeoutError:
+            return Measurement(status=Status.BUILD_TIMEOUT, message=f"not built within {self.limit_s:g} s")
+        except ChildDied as death:
+            if "No space left on device" in str(death):
+                raise DeviceError("no space is left in the temporary folder, which the compiler needs") from None
+            return Measurement(status=Status.COMPILE_ERROR, message=f"the compiler {death}")
+        report = BuildReport(
+            compiler=compilers.version(compilers.command(source.language)),
+            compile_s=round(compiled.seconds, 3),
+            registers=compiled.reported(r"Used (\d+) registers"),
+            spill_bytes=compiled.reported(r"(\d+) bytes spill stores"),
+        )
+        if compiled.binary is None:
+            return Measurement(status=Status.COMPILE_ERROR, message=compiled.log[:LOG_CHARACTERS], build=report)
+        path = self._path(source)
+        with replacing(path) as temporary:
+            temporary.write_bytes(compiled.binary)
+        entry = {"sha256": hashlib.sha256(compiled.binary).hexdigest(), "report": asdict(report)}
+        write_text(path.with_suffix(".json"), json.dumps(entry))
+        return Binary(str(path), source.entry, report)
+
+    def _cached(self, source: Source) -> Binary | None:
+        """A damaged entry is a miss."""
+        path = self._path(source)
+        try:
+            entry = json.loads(path.with_suffix(".json").read_bytes())
+            whole = entry["sha256"] == hashlib.sha256(path.read_bytes()).hexdigest()
+            return Binary(str(path), source.entry, BuildReport(**entry["report"])) if whole else None
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def _path(self, source: Source) -> Path:
+        return self._folder / f"{cache_key(source)}.{'so' if source.language == 'c' else 'cubin'}"

@@ -1,0 +1,175 @@
+"""Builds programs and has a worker measure them. A faulty program costs its own result and nothing else."""
+
+import time
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from collectors.bench import MOST_REPLAYS
+from collectors.builder import START_LIMIT_S, Binary, Builder, Built
+from collectors.child import Child, ChildDied
+from collectors.device import Device, Target
+from collectors.errors import DeviceError, TooLarge
+from collectors.files import locked
+from collectors.measurement import CacheMode, Measurement, Status
+from collectors.program import Launch, Program, Source
+from collectors.progress import Progress, silent
+from collectors.worker import CHECKED, Load, Start
+from collectors.workload import Workload
+
+# A GPU is kept fed. On a CPU the parent's own work would disturb the timing, so the two take turns.
+IN_FLIGHT = {"cuda": 8, "cpu": 1}
+WORKER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_PROC_BIND": "true", "OMP_DYNAMIC": "false"}
+CHECK_BYTES_PER_S = 100e6  # checking and restoring outputs is not the program's time
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    build_limit_s: float = 60
+    run_limit_s: float = 10  # for one launch
+    cache: CacheMode = CacheMode.COLD
+
+
+def harness_source(device: Device) -> Source:
+    """The timer's own native code."""
+    folder = Path(__file__).parent
+    if device.kind == "cpu":
+        return Source("c", (folder / "cpu/harness.c").read_text())
+    return Source("cuda", (folder / "cuda/harness.cu").read_text(), (f"-arch={device.arch}",))
+
+
+class Collector:
+    def __init__(self, target: Target, settings: Settings | None = None) -> None:
+        self.target, self.settings = target, settings or Settings()
+        self._builder = Builder(self.settings.build_limit_s)
+        self.seconds: Counter[str] = Counter()  # wall time by phase
+        self._harness = Builder().require(harness_source(target.device))
+        self._worker: Child | None = None
+        self._loaded: Workload | None = None
+        self._fresh = False  # no program has run since the workload was loaded
+        self._usual_probe_us = float("inf")
+        self._holds_device = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = self._loaded = None
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keeps this host's other jobs off the device."""
+        if self._holds_device:
+            yield
+            return
+        start = time.perf_counter()
+        with locked(self.target.lock_path):
+            self.seconds["waiting"] += time.perf_counter() - start
+            self._holds_device = True
+            try:
+                yield
+            finally:
+                self._holds_device = False
+
+    @contextmanager
+    def host_work(self) -> Iterator[None]:
+        """Wraps heavy work on the host, which would disturb another job's timings if the host is the device."""
+        if self.target.device.kind == "cpu":
+            with self.exclusive():
+                yield
+        else:
+            yield
+
+    def build(self, programs: Sequence[Program], progress: Progress = silent) -> list[Built]:
+        with self.host_work(), self.phase("building"):
+            built = self._builder.build((program.source for program in programs), progress)
+        return [built[program.source] for program in programs]
+
+    def measure(self, workload: Workload, programs: Sequence[Program]) -> Generator[Measurement, None, None]:
+        """One measurement for each program, in order. The device is held until the iterator ends or is closed."""
+        outcomes = self.build(programs)
+        runnable = [(b, program.launch) for b, program in zip(outcomes, programs, strict=True) if isinstance(b, Binary)]
+        with self.exclusive():
+            results = self._run(workload, runnable)
+            try:
+                for outcome in outcomes:
+                    yield replace(next(results), build=outcome.report) if isinstance(outcome, Binary) else outcome
+            except BaseException:
+                self.close()  # the worker may be mid-program, and the device is about to be given up
+                raise
+
+    def _run(self, workload: Workload, programs: list[tuple[Binary, Launch]]) -> Iterator[Measurement]:
+        done = sent = 0
+        while done < len(programs):
+            worker = self._worker_with(workload)
+            while sent < min(len(programs), done + IN_FLIGHT[self.target.device.kind]):
+                worker.send(programs[sent])
+                sent += 1
+            with self.phase("measuring"):
+                result = self._await(worker, workload)
+            was_fresh, self._fresh = self._fresh, False
+            if result.status is not Status.OK:
+                self._loaded = None
+                if result.status in (Status.CRASHED, Status.RUN_TIMEOUT):
+                    self.close()
+                # An earlier program may have damaged memory unnoticed, so only a failure on fresh buffers counts.
+                if not was_fresh and result.status in (Status.CRASHED, Status.WRONG_RESULT):
+                    sent = done
+                    continue
+                sent = done + 1
+            done += 1
+            yield result
+
+    def _await(self, worker: Child, workload: Workload) -> Measurement:
+        limit_s = self.settings.run_limit_s
+        launch_s = limit_s + sum(buffer.size_bytes for buffer in workload.buffers) / CHECK_BYTES_PER_S
+        try:
+            answer = worker.receive(launch_s)
+            if answer == CHECKED:
+                answer = worker.receive(launch_s * (workload.launches + 1) * MOST_REPLAYS)
+        except TimeoutError:
+            return Measurement(status=Status.RUN_TIMEOUT, message=f"a launch took more than {limit_s:g} s")
+        except ChildDied as death:
+            return Measurement(status=Status.CRASHED, message=str(death))
+        return answer
+
+    def _worker_with(self, workload: Workload) -> Child:
+        if self._worker and self._loaded is workload:
+            return self._worker
+        with self.phase("loading"):
+            if self._worker:
+                try:
+                    return self._load(self._worker, workload)
+                except (ChildDied, TimeoutError):  # of damage that an earlier program did
+                    self.close()
+            try:
+                self._worker = Child("collectors.worker", WORKER_ENVIRONMENT)
+                self._worker.send(Start(self.target, self._harness, self._usual_probe_us))
+                self._usual_probe_us = self._worker.receive(START_LIMIT_S)
+                return self._load(self._worker, workload)
+            except (ChildDied, TimeoutError) as error:
+                raise DeviceError(f"no worker starts on {self.target.device.name}: {error}") from None
+
+    def _load(self, worker: Child, workload: Workload) -> Child:
+        worker.send(Load(workload, self.settings.cache))
+        if refusal := worker.receive(START_LIMIT_S):
+            raise TooLarge(refusal)
+        self._loaded, self._fresh = workload, True
+        return worker
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Adds the time spent inside to `seconds`."""
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[name] += time.perf_counter() - start

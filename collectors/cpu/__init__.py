@@ -1,0 +1,1 @@
+"""Running and timing C programs on this machine."""

@@ -1,0 +1,106 @@
+"""Checks and times C programs."""
+
+import ctypes
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from collectors.bench import Replay
+from collectors.builder import Binary
+from collectors.cpu.launcher import CpuLauncher
+from collectors.cpu.memory import GuardedMemory
+from collectors.device import Target
+from collectors.measurement import CacheMode
+from collectors.program import Launch, Scratch
+from collectors.workload import POISON_BYTE, Buffer, Workload, relative_error
+
+STALL_SHARE = 0.05  # of a replay, spent waiting for a core
+
+
+class CpuBench:
+    faults: tuple[type[Exception], ...] = ()  # a fault on a CPU is a signal
+
+    def __init__(self, target: Target, harness: Binary) -> None:
+        self._threads = target.device.units
+        self._harness = ctypes.CDLL(harness.path)
+        self._harness.probe_us.restype = self._harness.replay_us.restype = ctypes.c_double
+        pointer = ctypes.c_void_p
+        self._harness.replay_us.argtypes = [pointer, pointer, ctypes.c_int, pointer, ctypes.c_long, ctypes.c_int]
+        self._filler = np.ones(4 * target.device.l2_bytes, np.uint8)
+
+    def load(self, workload: Workload, cache: CacheMode) -> None:
+        self._copies: list[list[GuardedMemory]] = []
+        self._scratch: dict[str, GuardedMemory] = {}
+        self._buffers, self._cold = workload.buffers, cache is CacheMode.COLD
+        self._copies = workload.copies(cache, _allocate)
+
+    def select(self, binary: Binary, launch: Launch) -> None:
+        self._launcher = CpuLauncher(binary, launch)
+        self._packed = [
+            self._launcher.pack([memory.address for memory in copy], self._scratch_address) for copy in self._copies
+        ]
+
+    def launch_once(self) -> None:
+        self._launcher.entry(self._packed[0])
+
+    def take_error(self) -> float:
+        errors = [0.0 if memory.margins_intact() else np.inf for memory in self._scratch.values()]
+        for buffer, memory in zip(self._buffers, self._copies[0], strict=True):
+            if buffer.expected is not None:
+                got = memory.bytes.view(buffer.dtype)
+                errors.append(relative_error(got, buffer) if memory.margins_intact() else np.inf)
+                _fill(memory, buffer)
+        return max(errors)
+
+    def replay(self, count: int) -> list[Replay]:
+        if not self._cold:
+            self._replay()
+        return [self._replay() for _ in range(count)]
+
+    def probe_us(self) -> float:
+        return float(self._harness.probe_us(self._threads))
+
+    def clocks(self) -> None:
+        return None
+
+    def _replay(self) -> Replay:
+        for copy in self._copies:
+            for buffer, memory in zip(self._buffers, copy, strict=True):
+                if buffer.updated:
+                    _fill(memory, buffer)
+        launches = len(self._packed)
+        arguments = (ctypes.c_void_p * launches)(*map(ctypes.addressof, self._packed))
+        filler = self._filler.ctypes.data, self._filler.size if self._cold else 0
+        queued_us, cpu_s = _queued_us(), time.process_time()
+        launch_us = self._harness.replay_us(self._launcher.entry, arguments, launches, *filler, self._threads)
+        idle_us = launch_us * launches - 1e6 * (time.process_time() - cpu_s)  # stopped, or swapped out
+        return Replay(launch_us, max(_queued_us() - queued_us, idle_us) > STALL_SHARE * launch_us * launches + 20)
+
+    def _scratch_address(self, scratch: Scratch) -> int:
+        # Exactly the size asked for, so that a program which needs more than it declares is caught.
+        if scratch.name not in self._scratch or self._scratch[scratch.name].bytes.size != scratch.size_bytes:
+            self._scratch[scratch.name] = GuardedMemory(scratch.size_bytes)
+        return self._scratch[scratch.name].address
+
+
+def _allocate(buffer: Buffer) -> GuardedMemory:
+    memory = GuardedMemory(buffer.size_bytes)
+    _fill(memory, buffer)
+    if buffer.expected is None:
+        memory.make_read_only()
+    return memory
+
+
+def _fill(memory: GuardedMemory, buffer: Buffer) -> None:
+    memory.bytes[:] = POISON_BYTE[buffer.dtype.kind] if buffer.initial is None else buffer.initial.ravel().view(np.uint8)
+
+
+def _queued_us() -> float:
+    """How long this process's threads have been ready to run without a core."""
+    total_ns = 0
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # the thread has ended, or this kernel keeps no such count
+            total_ns += int((thread / "schedstat").read_bytes().split()[1])
+    return total_ns / 1e3

@@ -1,0 +1,32 @@
+"""Calls a compiled C program."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+
+from collectors.bench import LaunchError
+from collectors.builder import Binary
+from collectors.program import Launch, Pointer, Scratch, Value
+
+
+class CpuLauncher:
+    def __init__(self, binary: Binary, launch: Launch) -> None:
+        try:
+            self.entry = ctypes.CDLL(binary.path)[binary.entry]
+        except (OSError, AttributeError) as error:
+            raise LaunchError(str(error)) from None
+        self.entry.argtypes, self.entry.restype = [ctypes.c_void_p], None
+        self._arguments = launch.arguments
+        self._values = {a: ctypes.create_string_buffer(a.raw) for a in launch.arguments if isinstance(a, Value)}
+
+    def pack(self, addresses: Sequence[int], scratch: Callable[[Scratch], int]) -> ctypes.Array[ctypes.c_void_p]:
+        """What `entry` takes, given the address of each buffer."""
+        packed = (ctypes.c_void_p * len(self._arguments))()
+        for index, argument in enumerate(self._arguments):
+            if isinstance(argument, Pointer):
+                packed[index] = addresses[argument.buffer]
+            elif isinstance(argument, Scratch):
+                packed[index] = scratch(argument)
+            else:
+                assert isinstance(argument, Value)
+                packed[index] = ctypes.addressof(self._values[argument])
+        return packed

@@ -1,0 +1,1 @@
+"""Running and timing CUDA programs. CuPy and the CUDA bindings are imported only from here."""

@@ -1,0 +1,153 @@
+"""Checks and times CUDA programs. Only graphs are timed, never plain launches."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import cupy as cp
+import numpy as np
+
+from collectors.bench import REPLAYS, Replay
+from collectors.builder import Binary
+from collectors.cuda import driver
+from collectors.cuda.launcher import CUDA_ERRORS, CudaLauncher
+from collectors.cuda.memory import ScratchPool, fill, upload
+from collectors.cuda.nvml import ClockReader
+from collectors.device import Target
+from collectors.measurement import CacheMode, Clocks
+from collectors.program import Launch
+from collectors.workload import POISON_BYTE, Buffer, Workload
+
+LEAST_FILLER_BYTES = 128 << 20
+HOLD_US = 40  # about what the eviction takes, and twice what the host needs to queue a replay
+LONGEST_HOLD_US = 2000
+
+
+class CudaTimer:
+    """One stream, perhaps confined to some SMs, and the means to time graphs on it."""
+
+    def __init__(self, target: Target, harness: Binary) -> None:
+        self.device = target.device
+        cp.cuda.Device(target.ordinal).use()
+        self._filler = cp.empty(max(LEAST_FILLER_BYTES, 2 * self.device.l2_bytes), np.uint8)
+        self.word = cp.empty(4, np.uint8)
+        module = cp.RawModule(path=harness.path)
+        self._function = cache(lambda name: module.get_function(name).kernel)
+        if target.partition_sms:
+            self.stream = cp.cuda.ExternalStream(driver.confined_stream(target.ordinal, target.partition_sms))
+        else:
+            self.stream = cp.cuda.Stream(non_blocking=True)
+        self.stream.use()
+        fill(self._filler, 0, self.stream)
+        self._events = [(cp.cuda.Event(), cp.cuda.Event()) for _ in range(REPLAYS)]
+        self._hold_us = 0
+
+    def run(self, name: str, blocks: int, threads: int, *arguments: Any) -> None:
+        self._function(name)((blocks,), (threads,), arguments, 0, self.stream)
+
+    def graph(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
+        self.stream.begin_capture()
+        for launch in launches:
+            launch()
+        graph = self.stream.end_capture()
+        graph.upload(self.stream)
+        return lambda: graph.launch(self.stream)
+
+    def time(
+        self, graph: Callable[[], None], launches: int, count: int, cold: bool, prepare: Callable[[], None] | None = None
+    ) -> list[Replay]:
+        stalled = []
+        hold_us = self._hold_us if cold else self._hold_us + HOLD_US
+        for start, stop in self._events[:count]:
+            if prepare:
+                prepare()
+            if cold:
+                self.run("evict", 8 * self.device.units, 512, self._filler, np.uint64(self._filler.size // 16), self.word)
+            if hold_us:
+                self.run("hold", 1, 1, np.uint64(hold_us * self.device.clock_mhz))
+            start.record(self.stream)
+            graph()
+            stop.record(self.stream)
+            # Until the GPU reaches `start`, nothing that the host did can lie between the two events.
+            stalled.append(start.done)
+        self.stream.synchronize()
+        self._hold_us = min(2 * self._hold_us + HOLD_US, LONGEST_HOLD_US) if any(stalled) else self._hold_us * 7 // 8
+        return [
+            Replay(1e3 * cp.cuda.get_elapsed_time(*pair) / launches, late)
+            for pair, late in zip(self._events, stalled, strict=False)
+        ]
+
+
+class CudaBench:
+    faults: tuple[type[Exception], ...] = CUDA_ERRORS
+
+    def __init__(self, target: Target, harness: Binary) -> None:
+        self._target, self._timer = target, CudaTimer(target, harness)
+        self._stream = self._timer.stream
+        self._clocks = ClockReader(target.hardware)
+
+        def probe() -> None:
+            self._timer.run("probe", target.device.units, 128, np.float32(0.5), self._timer.word)
+
+        probe()  # loads the function, which cannot happen during a capture
+        self._probe = self._timer.graph([probe])
+
+    def load(self, workload: Workload, cache: CacheMode) -> None:
+        self._copies: list[list[Any]] = []
+        self._initial: dict[Buffer, Any] = {}
+        self._expected: dict[Buffer, Any] = {}
+        self._buffers, self._cold, self._scratch = workload.buffers, cache is CacheMode.COLD, ScratchPool(self._stream)
+        self._initial = {b: upload(b.initial, self._stream) for b in self._buffers if b.initial is not None}
+        self._expected = {b: upload(b.expected, self._stream) for b in self._buffers if b.expected is not None}
+        self._copies = workload.copies(cache, lambda buffer: self._fill(cp.empty(buffer.size_bytes, np.uint8), buffer))
+        self._addresses = [[memory.data.ptr for memory in copy] for copy in self._copies]
+        self._stream.synchronize()
+
+    def select(self, binary: Binary, launch: Launch) -> int:
+        launcher = CudaLauncher(binary, launch, self._target)
+        self._launches = [launcher.bind(addresses, self._scratch.address, self._stream) for addresses in self._addresses]
+        self._graph: Callable[[], None] | None = None
+        return launcher.resident_blocks
+
+    def launch_once(self) -> None:
+        self._launches[0]()
+
+    def take_error(self) -> float:
+        errors, timer = [], self._timer
+        for buffer, memory in zip(self._buffers, self._copies[0], strict=True):
+            if buffer in self._expected:
+                name = f"compare_{'f' if buffer.dtype.kind == 'f' else 'i'}{buffer.dtype.itemsize}"
+                worst = fill(timer.word, 0, self._stream)
+                timer.run(name, 8 * timer.device.units, 256, memory, self._expected[buffer], np.uint64(buffer.size), worst)
+                self._fill(memory, buffer)
+                errors.append(float(worst.get().view(np.float32)[0]) / buffer.scale)
+        return max(errors)
+
+    def replay(self, count: int) -> list[Replay]:
+        if self._graph is None:
+            self._graph = self._timer.graph(self._launches)
+            if not self._cold:
+                self._graph()
+        return self._timer.time(self._graph, len(self._launches), count, self._cold, self._restore)
+
+    def probe_us(self) -> float:
+        for _ in range(REPLAYS):
+            (replay,) = self._timer.time(self._probe, 1, 1, cold=False)
+            if not replay.stalled:
+                break
+        return replay.launch_us
+
+    def clocks(self) -> Clocks | None:
+        return self._clocks.read()
+
+    def _restore(self) -> None:
+        for index, buffer in enumerate(self._buffers):
+            if buffer.updated:
+                for copy in self._copies:
+                    self._fill(copy[index], buffer)
+
+    def _fill(self, memory: Any, buffer: Buffer) -> Any:
+        if buffer not in self._initial:
+            return fill(memory, POISON_BYTE[buffer.dtype.kind], self._stream)
+        memory.data.copy_from_device_async(self._initial[buffer].data, memory.nbytes, self._stream)
+        return memory

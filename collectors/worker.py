@@ -1,0 +1,68 @@
+"""The process that runs programs. Whatever a program does to it, the parent can start another."""
+
+import os
+import resource
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from collectors.bench import BUSY_RATIO, Bench, Probe, measure
+from collectors.builder import Binary
+from collectors.device import Target
+from collectors.measurement import CacheMode, Measurement, Status
+from collectors.workload import Workload
+
+CALIBRATION_PROBES = 33
+CHECKED = "checked"
+
+
+@dataclass(frozen=True)
+class Start:
+    target: Target
+    harness: Binary
+    usual_probe_us: float  # from the worker that this one replaces
+
+
+@dataclass(frozen=True)
+class Load:
+    workload: Workload
+    cache: CacheMode
+
+
+def serve(connection: Connection) -> None:
+    """Answers `Start` with the probe's usual time, `Load` with None or a reason, and a program with a measurement."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are routine here
+    start: Start = connection.recv()
+    bench = _open_bench(start)
+    first_us = [bench.probe_us() for _ in range(CALIBRATION_PROBES)]
+    probe = Probe(BUSY_RATIO[start.target.device.kind], first_us, start.usual_probe_us)
+    connection.send(probe.usual_us)
+    tolerance: float | None = None  # None after a failure: the buffers are in doubt, so queued programs are dropped
+    while True:
+        message = connection.recv()
+        if isinstance(message, Load):
+            try:
+                bench.load(message.workload, message.cache)
+            except (MemoryError, OSError) as error:
+                connection.send(f"the task's tensors do not fit in the device's memory ({error})")
+            else:
+                tolerance = message.workload.tolerance
+                connection.send(None)
+        elif tolerance is not None:
+            try:
+                result = measure(bench, probe, *message, tolerance, lambda: connection.send(CHECKED))
+            except bench.faults as fault:
+                connection.send(Measurement(status=Status.CRASHED, message=str(fault)))
+                os._exit(1)  # the context is lost, and tidying up in it can hang
+            connection.send(result)
+            if result.status is not Status.OK:
+                tolerance = None
+
+
+def _open_bench(start: Start) -> Bench:
+    if start.target.device.kind == "cpu":
+        from collectors.cpu.bench import CpuBench
+
+        return CpuBench(start.target, start.harness)
+    from collectors.cuda.bench import CudaBench
+
+    return CudaBench(start.target, start.harness)
