@@ -1,0 +1,1 @@
+"""How to compute it: spaces of schedules, plans, and generated C and CUDA."""

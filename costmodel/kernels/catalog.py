@@ -1,0 +1,77 @@
+"""The one way in to the families: a task's space, programs, plans and test data on a device."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from collectors.device import Device
+from collectors.program import Program
+from collectors.records import ProgramId
+from collectors.workload import Workload
+from costmodel.kernels.cpu.dot import Dot
+from costmodel.kernels.cpu.outer import Outer
+from costmodel.kernels.cuda.mma import Mma
+from costmodel.kernels.cuda.simt import Simt
+from costmodel.kernels.cuda.wgmma import Wgmma
+from costmodel.kernels.custom import CustomTask
+from costmodel.kernels.family import Family
+from costmodel.kernels.plan import Plan, knob_plan
+from costmodel.kernels.schedule import Schedule, knob_columns
+from costmodel.kernels.workloads import operator_workload
+from costmodel.tasks.operators import Operator, Task, TaskError
+
+FAMILIES: dict[str, Family] = {family.name: family for family in (Mma(), Wgmma(), Simt(), Outer(), Dot())}
+# The first tier that can run a task gives its space: CUDA cores are no match for tensor cores.
+TIERS = {"cuda": (("mma", "wgmma"), ("simt",)), "cpu": (("outer", "dot"),)}
+DEFAULT_DTYPE = {"cuda": "float16", "cpu": "float32"}
+
+SomeTask = TypeVar("SomeTask", bound=Task)
+
+
+def on_device(task: SomeTask, device: Device) -> SomeTask:
+    """The task with its dtype settled."""
+    if isinstance(task, Operator) and device.kind == "cpu" and task.dtype not in (None, "float32"):
+        raise TaskError(f"CPU kernels are float32, so {task.name} cannot run in {task.dtype} on {device.name}")
+    return task.with_dtype(task.dtype or DEFAULT_DTYPE[device.kind])
+
+
+def space(task: Task, device: Device) -> list[Schedule]:
+    if isinstance(task, CustomTask):
+        return task.kernel.space(task, device)
+    if isinstance(task, Operator):
+        for tier in TIERS[device.kind]:
+            if schedules := [schedule for name in tier for schedule in FAMILIES[name].space(task, device)]:
+                return schedules
+    raise TaskError(f"no kernel family can run {task.name} in {task.dtype} on {device.name}")
+
+
+def program(task: Task, schedule: Schedule, device: Device) -> Program:
+    return _family(task, schedule).program(task, schedule, device)
+
+
+def program_id(task: Task, schedule: Schedule) -> ProgramId:
+    return ProgramId(schedule.family, _family(task, schedule).version, schedule.json)
+
+
+def workload(task: Task, device: Device) -> Workload:
+    if isinstance(task, CustomTask):
+        return task.kernel.workload(task, device)
+    assert isinstance(task, Operator)
+    return operator_workload(task, device)
+
+
+def plans(task: Task, schedules: Sequence[Schedule], device: Device) -> Iterator[tuple[str, np.ndarray, Plan]]:
+    """For each family among the schedules: its name, where its schedules stand, and their plan."""
+    positions = defaultdict(list)
+    for position, schedule in enumerate(schedules):
+        positions[schedule.family, tuple(schedule)].append(position)
+    for (family, _), rows in positions.items():
+        knobs = knob_columns([schedules[row] for row in rows])
+        ours = isinstance(task, Operator) and family in FAMILIES
+        yield family, np.array(rows), FAMILIES[family].plan(task, knobs, device) if ours else knob_plan(knobs)
+
+
+def _family(task: Task, schedule: Schedule) -> Family:
+    return task.kernel if isinstance(task, CustomTask) else FAMILIES[schedule.family]

@@ -1,0 +1,125 @@
+"""The plan of a tiled GPU kernel, with rough rates for the analytic estimate. Learned models correct them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from collectors.device import Device
+from costmodel.kernels.cuda.grid import Grid
+from costmodel.kernels.plan import Column, Loop, Operation, Plan, Storage, ceil_div, overlapped, round_up
+from costmodel.kernels.schedule import Knobs
+from costmodel.tasks.operators import Operator
+
+# Dense float16 products with float32 sums, for each SM and cycle, from NVIDIA's peak figures.
+TENSOR_FLOPS = {80: 2048, 86: 512, 87: 2048, 89: 512, 90: 4096, 100: 8192, 120: 512}
+REGISTERS_PER_SM = 65536
+MOST_RESIDENT_BLOCKS = 32
+RESERVED_SHARED_BYTES = 1024
+SHARED_BYTES_PER_CYCLE = 128
+SM_BYTES_PER_CYCLE = 56  # what one SM can draw from L2
+L2_BYTES_PER_CYCLE = 4200  # what all of them can
+STORE_BYTES_PER_CYCLE = 24
+DRAM_EFFICIENCY = 0.88
+LOAD_LATENCY_CYCLES = 900
+SPLIT_CYCLES = 2000
+LAUNCH_US = 2.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block:
+    """What one thread block of a family does, beyond what its tile sizes say."""
+
+    threads: Column
+    shared_bytes: Column
+    registers: Column  # per thread, estimated
+    warp_m: Column  # the outputs of a warp, or of a warpgroup
+    warp_n: Column
+    instruction_k: int
+    stages: Column
+    flops_per_cycle: Column  # of an SM that runs nothing else
+    shared_read_bytes: Column  # per step of K
+    store_efficiency: Column = 1.0
+    persistent: bool = False
+
+
+def tensor_flops(device: Device) -> int:
+    return TENSOR_FLOPS.get(device.capability, 2048)
+
+
+def resident_blocks(block: Block, device: Device) -> Column:
+    warps_by_registers = REGISTERS_PER_SM // 4 // (32 * round_up(block.registers, 8)) * 4
+    by_warps = np.minimum(warps_by_registers, device.threads_per_unit // 32) // (block.threads // 32)
+    by_shared = device.near_bytes // (block.shared_bytes + RESERVED_SHARED_BYTES)
+    return np.clip(np.minimum(by_warps, by_shared), 1, MOST_RESIDENT_BLOCKS)
+
+
+def tiled_plan(task: Operator, knobs: Knobs, block: Block, device: Device) -> Plan:
+    (m, n, k), item, grid = map(float, task.mnk), task.item_bytes, Grid.of(task, knobs)
+    bm, bn, bk, splits, cluster = knobs["bm"], knobs["bn"], knobs["bk"], knobs["splits"], knobs.get("cluster", 1)
+    x_bytes, w_bytes, y_bytes = map(float, task.tensor_bytes)
+    x_bytes = min(x_bytes, item * m * k)  # a strided convolution skips pixels
+
+    blocks, steps = 1.0 * grid.tiles * splits, ceil_div(grid.k_steps, splits)
+    resident = resident_blocks(block, device)
+    per_sm, waves = np.ceil(blocks / device.units), np.ceil(blocks / (resident * device.units))
+    together, busy_sms = np.minimum(resident, per_sm), np.minimum(blocks, device.units)
+    stage_bytes, tile_bytes = item * (bm + bn) * bk, 4.0 * bm * bn
+    x_loaded, w_loaded = item * m * k * grid.tiles_n, item * n * k * grid.tiles_m / cluster
+    shared_read, parked = blocks * steps * block.shared_read_bytes, (splits > 1) * blocks * tile_bytes
+    # Operands that do not fit in L2 come from DRAM again for each band of 8 tile rows.
+    dram_bytes = x_bytes + y_bytes / 2 + w_bytes * (1 + (w_bytes > device.l2_bytes / 2) * (ceil_div(grid.tiles_m, 8 * cluster) - 1))
+    in_flight = together * np.minimum(block.stages - 1, steps) * stage_bytes
+    received = (x_loaded + w_loaded * cluster) / blocks
+    cycles = {
+        "multiply": per_sm * steps * 2 * bm * bn * bk / block.flops_per_cycle,
+        "shared": per_sm * steps * (block.shared_read_bytes + stage_bytes) / SHARED_BYTES_PER_CYCLE,
+        "l2": np.maximum(per_sm * received / SM_BYTES_PER_CYCLE, (x_loaded + w_loaded) / L2_BYTES_PER_CYCLE),
+        "latency": waves * LOAD_LATENCY_CYCLES * np.maximum(1, steps / (block.stages - 1)),
+        "reduce": (splits > 1) * (SPLIT_CYCLES + (per_sm + splits) * tile_bytes / SM_BYTES_PER_CYCLE),
+        "store": waves * item * np.minimum(bm, m) * bn / (STORE_BYTES_PER_CYCLE * block.store_efficiency),
+    }
+    us = {name: count / device.clock_mhz for name, count in cycles.items()}
+    us["dram"] = dram_bytes / (1e3 * device.memory_gb_s * DRAM_EFFICIENCY)
+    pipeline_us = overlapped(*(us[name] for name in ("multiply", "shared", "l2", "latency", "dram")))
+    return Plan(
+        knobs=knobs,
+        time_us=LAUNCH_US + pipeline_us + us["reduce"] + us["store"],
+        facts={
+            "units_used": busy_sms / device.units,
+            "unit_fill": blocks / (per_sm * device.units),
+            "blocks_per_unit": blocks / device.units,
+            "resident": resident,
+            "warps_per_unit": together * block.threads / 32,
+            "in_flight_share": in_flight * busy_sms / (1e3 * device.memory_gb_s),
+            "pipeline_turns": steps / block.stages,
+            "wave_footprint": item * k / splits * np.sqrt(busy_sms * together * bm * bn) * 2 / device.l2_bytes,
+            "persistent": 1 + block.persistent,
+        },
+        loops=(
+            Loop("parallel_rows", None, grid.tiles_m, bm, m / (grid.tiles_m * bm)),
+            Loop("parallel_columns", "parallel_rows", grid.tiles_n, bn, n / (grid.tiles_n * bn)),
+            Loop("waves", "parallel_columns", waves, together, blocks / (waves * together * device.units)),
+            Loop("k_blocks", "waves", steps, bk, k / (steps * splits * bk)),
+            Loop("row_tiles", "k_blocks", bm / block.warp_m, block.warp_m),
+            Loop("column_tiles", "row_tiles", bn / block.warp_n, block.warp_n),
+            Loop("k_steps", "column_tiles", bk / block.instruction_k, block.instruction_k),
+        ),
+        storage=(
+            Storage("x", x_bytes, device.l2_bytes, x_loaded / x_bytes),
+            Storage("w", w_bytes, device.l2_bytes, w_loaded / w_bytes),
+            Storage("x_tile", item * block.stages * bm * bk, device.near_bytes, bn / block.warp_n),
+            Storage("w_tile", item * block.stages * bn * bk, device.near_bytes, bm / block.warp_m),
+            Storage("sums", tile_bytes * together, 4 * REGISTERS_PER_SM, steps),
+            Storage("partials", parked, device.l2_bytes, splits),
+            Storage("y", y_bytes, device.l2_bytes),
+        ),
+        operations=(
+            Operation("fetch", None, {"x": x_bytes, "w": dram_bytes - x_bytes - y_bytes / 2}, {}, us["dram"]),
+            Operation("stream", "k_blocks", {"x": x_loaded, "w": w_loaded}, {"x_tile": x_loaded, "w_tile": w_loaded}, us["l2"]),
+            Operation("wait", "k_blocks", {"w_tile": in_flight}, {}, us["latency"]),
+            Operation("reread", "k_steps", {"x_tile": shared_read, "w_tile": shared_read}, {}, us["shared"]),
+            Operation("multiply", "k_steps", {}, {"sums": blocks * tile_bytes}, us["multiply"]),
+            Operation("reduce", "waves", {"sums": parked}, {"partials": parked}, us["reduce"]),
+            Operation("store", "waves", {"sums": grid.tiles * tile_bytes}, {"y": y_bytes}, us["store"]),
+        ),
+    )

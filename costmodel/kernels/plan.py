@@ -1,0 +1,68 @@
+"""What schedules lower to, as the cost models see it.
+
+A plan covers many schedules of one family at once: every number in it is an array with an entry for each, or a scalar
+that they share. That is what makes a whole space cheap to rank.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from costmodel.kernels.schedule import Knobs
+
+Column = Any
+
+
+@dataclass(frozen=True)
+class Loop:
+    name: str
+    inside: str | None
+    trips: Column
+    step: Column  # how far one trip advances along its axis
+    fill: Column = 1.0  # the share of its work that is not padding
+
+
+@dataclass(frozen=True)
+class Storage:
+    name: str
+    size_bytes: Column
+    capacity_bytes: Column  # of the memory level that it is meant to stay in
+    reuse: Column = 1.0  # reads for each write
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    inside: str | None
+    reads: dict[str, Column]  # bytes from each storage, over the whole program
+    writes: dict[str, Column]
+    time_us: Column  # if nothing overlapped it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    knobs: Knobs
+    time_us: Column  # the analytic estimate
+    facts: dict[str, Column]  # positive, and relative to the device where they can be
+    loops: tuple[Loop, ...] = ()
+    storage: tuple[Storage, ...] = ()
+    operations: tuple[Operation, ...] = ()
+
+
+def ceil_div(a: Column, b: Column) -> Column:
+    return -(-a // b)
+
+
+def round_up(a: Column, multiple: Column) -> Column:
+    return ceil_div(a, multiple) * multiple
+
+
+def overlapped(*times: Column) -> Column:
+    """The time of work that mostly overlaps: a little over its longest part."""
+    return sum(np.asarray(time, float) ** 3 for time in times) ** (1 / 3)
+
+
+def knob_plan(knobs: Knobs) -> Plan:
+    """For a program of which only the knobs are known. Its estimate is a constant, so it ranks nothing."""
+    return Plan(knobs=knobs, time_us=1.0, facts={})

@@ -1,0 +1,58 @@
+"""A schedule: a kernel family and a value for each of its knobs."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+Knob = int | float | str
+Knobs = Mapping[str, Any]  # a value for each knob, or an array of them for many schedules at once
+
+
+class IllegalSchedule(ValueError):
+    """A schedule is not one that the task can run with on the device."""
+
+
+@dataclass(frozen=True)
+class Schedule(Mapping[str, Any]):
+    family: str
+    knobs: tuple[tuple[str, Knob], ...]
+
+    @classmethod
+    def of(cls, family: str, /, **knobs: Knob) -> "Schedule":
+        return cls(family, tuple(sorted(knobs.items())))
+
+    @staticmethod
+    @lru_cache(maxsize=1 << 16)
+    def from_json(family: str, text: str) -> "Schedule":
+        return Schedule.of(family, **json.loads(text))
+
+    @cached_property
+    def json(self) -> str:
+        """The knobs as records store them. Equal schedules give equal text."""
+        return json.dumps(self._values, separators=(",", ":"))
+
+    @cached_property
+    def _values(self) -> dict[str, Knob]:
+        return dict(self.knobs)
+
+    def __getitem__(self, knob: str) -> Any:
+        return self._values[knob]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self.knobs)
+
+    def __str__(self) -> str:
+        return f"{self.family}({', '.join(f'{name}={value}' for name, value in self.knobs)})"
+
+
+def knob_columns(schedules: Sequence[Schedule]) -> dict[str, np.ndarray]:
+    """For schedules that have the same knobs."""
+    values = zip(*(schedule._values.values() for schedule in schedules), strict=True)
+    return {name: np.array(column) for name, column in zip(schedules[0], values, strict=True)}

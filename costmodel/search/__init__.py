@@ -1,0 +1,1 @@
+"""Proposing programs, measuring them within a budget, and keeping the best."""

@@ -1,0 +1,59 @@
+"""Which of a task's programs a collection job measures."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from collectors.device import Device
+from collectors.program import Program
+from collectors.records import ProgramId, TaskLabels
+from collectors.workload import Workload
+from costmodel.kernels import catalog
+from costmodel.kernels.schedule import Schedule
+from costmodel.tasks.operators import RecordedTask, Task
+
+if TYPE_CHECKING:
+    from costmodel.models.interface import CostModel
+
+SAMPLINGS = ("uniform", "exhaustive", "model")
+GREED = 8  # a program predicted twice as fast as another is 2**8 times as likely to be drawn next
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampledTask:
+    """A larger `programs` only adds to a smaller one's sample, so a dataset can be grown."""
+
+    task: Task  # with its dtype settled
+    network: str | None = None
+    programs: int | None = None  # None takes all
+    seed: int = 0
+    model: "CostModel | None" = None  # leads the sampling, if given
+
+    @property
+    def labels(self) -> TaskLabels:
+        assert self.task.dtype
+        return TaskLabels(
+            task=self.task.name,
+            dtype=self.task.dtype,
+            network=self.network,
+            sizes=json.dumps(dict(self.task.sizes)) if isinstance(self.task, RecordedTask) else None,
+            sampling="exhaustive" if self.programs is None else "model" if self.model else "uniform",
+        )
+
+    def sample(self, device: Device) -> list[ProgramId]:
+        schedules = catalog.space(self.task, device)
+        # Sorting by Gumbel noise plus log weights draws without replacement. Even a whole space is measured in random
+        # order, so that drift is not mistaken for the effect of a knob.
+        keys = np.random.default_rng([self.seed, zlib.crc32(self.task.name.encode())]).gumbel(size=len(schedules))
+        if self.model:
+            keys -= GREED * np.log(self.model.predict(self.task, device, schedules))
+        return [catalog.program_id(self.task, schedules[index]) for index in np.argsort(-keys)[: self.programs]]
+
+    def program(self, program: ProgramId, device: Device) -> Program:
+        return catalog.program(self.task, Schedule.from_json(program.family, program.schedule), device)
+
+    def workload(self, device: Device) -> Workload:
+        return catalog.workload(self.task, device)

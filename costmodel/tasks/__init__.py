@@ -1,0 +1,1 @@
+"""What to compute: operators, their reference results, and the task lists of networks."""
