@@ -80,7 +80,9 @@ def measure(
         runs_us, probe_us, flags = time_replays(bench, probe)
         error = max(error, bench.take_error())  # races, and state left by an earlier launch, show only now
     if error > tolerance:
-        return Measurement(status=Status.WRONG_RESULT, error=error, message=f"error {error:.3g} exceeds {tolerance:.3g}")
+        return Measurement(
+            status=Status.WRONG_RESULT, error=error, message=f"error {error:.3g} exceeds {tolerance:.3g}"
+        )
     clocks = bench.clocks()
     # A GPU under load sits at its power cap by design, so that alone is recorded but not flagged.
     if clocks and set(clocks.throttle) - {"power_cap"}:
@@ -109,7 +111,9 @@ def time_replays(bench: Bench, probe: Probe) -> tuple[tuple[float, ...], float, 
         probes_us[busy] = probe_us
         spent += count
         for replay in replays:
-            (doubted[Flag.STALLED] if replay.stalled else doubted[Flag.BUSY] if busy else clean).append(replay.launch_us)
+            (doubted[Flag.STALLED] if replay.stalled else doubted[Flag.BUSY] if busy else clean).append(
+                replay.launch_us
+            )
         if len(clean) >= REPLAYS and statistics.median(clean) <= STEADY_SPREAD * min(clean):
             break
     if len(clean) >= REPLAYS:

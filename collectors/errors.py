@@ -1,11 +1,15 @@
 """Errors that a user can act on. The command line prints them without a traceback."""
 
 
-class DeviceError(RuntimeError):
+class UserError(Exception):
+    """Bad input, as opposed to a fault of ours."""
+
+
+class DeviceError(UserError, RuntimeError):
     """The device, its driver or its compiler is missing or cannot do what was asked."""
 
 
-class DatasetError(ValueError):
+class DatasetError(UserError, ValueError):
     """A dataset cannot be read or written."""
 
 

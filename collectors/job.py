@@ -104,7 +104,9 @@ class Job:
             if claim is None:
                 return None
             with collector.host_work():
-                work = Work(claim, [program for program in claim.assignment.sample(device) if program not in claim.recorded])
+                work = Work(
+                    claim, [program for program in claim.assignment.sample(device) if program not in claim.recorded]
+                )
                 if claim.repeat:
                     random.Random(claim.repeat).shuffle(work.pending)  # so that drift falls on other programs each time
                 try:

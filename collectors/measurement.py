@@ -1,7 +1,8 @@
 """What became of one program. A failure is a status, never a latency."""
 
 import statistics
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
 
@@ -58,3 +59,11 @@ class Measurement:
     @property
     def latency_us(self) -> float | None:
         return statistics.median(self.runs_us) if self.runs_us else None
+
+
+def pooled(repeats: Sequence[Measurement]) -> Measurement:
+    """Repeats of a program as one result. One failure outweighs any success, and a sound timing any doubted one."""
+    if failed := [repeat for repeat in repeats if repeat.status is not Status.OK]:
+        return failed[0]
+    counted = [repeat for repeat in repeats if not repeat.flags] or repeats
+    return replace(counted[0], runs_us=tuple(run for repeat in counted for run in repeat.runs_us))

@@ -26,7 +26,9 @@ class TaskLabels:
     sampling: str | None = None
 
 
-def shared_columns(labels: TaskLabels, workload: Workload, target: Target, cache: CacheMode, repeat: int) -> dict[str, Any]:
+def shared_columns(
+    labels: TaskLabels, workload: Workload, target: Target, cache: CacheMode, repeat: int
+) -> dict[str, Any]:
     return {
         **vars(labels),
         "device": target.device.name,
@@ -54,7 +56,11 @@ def measured_columns(program: ProgramId, result: Measurement) -> dict[str, Any]:
         "measured_at": datetime.now(UTC).replace(microsecond=0),
     }
     if build := result.build:
-        row.update(compiler=build.compiler, compile_s=build.compile_s, registers=build.registers, spill_bytes=build.spill_bytes)
+        row.update(
+            compiler=build.compiler, compile_s=build.compile_s, registers=build.registers, spill_bytes=build.spill_bytes
+        )
     if clocks := result.clocks:
-        row.update(sm_clock_mhz=clocks.sm_mhz, memory_clock_mhz=clocks.memory_mhz, throttle=",".join(clocks.throttle) or None)
+        row.update(
+            sm_clock_mhz=clocks.sm_mhz, memory_clock_mhz=clocks.memory_mhz, throttle=",".join(clocks.throttle) or None
+        )
     return row

@@ -58,4 +58,6 @@ def check_schema(schema: pa.Schema, path: Path) -> None:
     if version != str(VERSION):
         raise DatasetError(f"{path} has schema version {version}, and this release reads {VERSION}; upgrade costmodel")
     if missing := [name for name in SCHEMA.names if name not in schema.names]:
-        raise DatasetError(f"{path} is not a shard of a costmodel dataset: it lacks the columns {', '.join(missing[:5])}")
+        raise DatasetError(
+            f"{path} is not a shard of a costmodel dataset: it lacks the columns {', '.join(missing[:5])}"
+        )

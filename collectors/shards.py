@@ -25,6 +25,7 @@ from collectors.schema import SCHEMA, check_schema
 
 FLUSH_S = 2.0
 ROW_GROUP_ROWS = 1 << 17
+CODED_TEXT = pa.dictionary(pa.int32(), pa.string())
 JOURNAL = "_replacing.json"
 STAGED = "_staged-"
 TASK_SHARD = re.compile(r"task-([0-9a-f]{12})-[0-9a-f]{16}\.parquet")
@@ -56,13 +57,22 @@ def list_shards(folder: Path, tasks: Iterable[str] | None = None) -> list[Path]:
     return [folder / name for name in sorted(names)]
 
 
-def read_shard(path: Path, columns: Sequence[str] | None = None, tasks: Iterable[str] | None = None) -> Iterator[pa.Table]:
-    """A shard's rows, a row group at a time. Groups without any of the tasks are never decoded."""
-    columns = list(columns or SCHEMA.names)
-    wanted, schema = None if tasks is None else set(tasks), pa.schema(map(SCHEMA.field, columns))
+def read_shard(
+    path: Path, columns: Sequence[str] | None = None, tasks: Iterable[str] | None = None, *, coded: bool = False
+) -> Iterator[pa.Table]:
+    """A shard's rows, a row group at a time. Groups without any of the tasks are never decoded.
+
+    With `coded`, text stays in dictionaries, which is several times faster to read and to count.
+    """
+    columns, wanted = list(columns or SCHEMA.names), None if tasks is None else set(tasks)
+    text = [name for name in columns if SCHEMA.field(name).type == pa.string()]
+    schema = pa.schema([(name, CODED_TEXT if coded and name in text else SCHEMA.field(name).type) for name in columns])
     try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            check_schema(file.schema_arrow, path)
+        metadata = pq.read_metadata(path)
+        check_schema(metadata.schema.to_arrow_schema(), path)
+        with pq.ParquetFile(
+            path, metadata=metadata, read_dictionary=[*text, "task"], page_checksum_verification=True
+        ) as file:
             for group in range(file.num_row_groups):
                 keep = None if wanted is None else _rows_of_tasks(file, group, wanted)
                 if wanted is None or keep is not None:
@@ -78,7 +88,7 @@ def _rows_of_tasks(file: pq.ParquetFile, group: int, tasks: set[str]) -> pa.Chun
     bounds = file.metadata.row_group(group).column(file.schema.names.index("task")).statistics
     if not tasks or (bounds and bounds.has_min_max and not any(bounds.min <= task <= bounds.max for task in tasks)):
         return None
-    names = file.read_row_group(group, ["task"])["task"].cast(pa.string())
+    names = file.read_row_group(group, ["task"])["task"]
     keep = pc.is_in(names, pa.array(tasks, pa.string()))
     return keep if pc.any(keep).as_py() else None
 
@@ -124,7 +134,9 @@ def replace_shards(folder: Path, old: Sequence[Path], staged: Sequence[Path]) ->
 def _read_journal(folder: Path) -> dict[str, list[str]] | None:
     if not (folder / JOURNAL).exists():
         return None
-    return {side: [Path(name).name for name in names] for side, names in json.loads((folder / JOURNAL).read_text()).items()}
+    return {
+        side: [Path(name).name for name in names] for side, names in json.loads((folder / JOURNAL).read_text()).items()
+    }
 
 
 def _finish_replacing(folder: Path) -> None:

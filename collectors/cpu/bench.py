@@ -94,7 +94,9 @@ def _allocate(buffer: Buffer) -> GuardedMemory:
 
 
 def _fill(memory: GuardedMemory, buffer: Buffer) -> None:
-    memory.bytes[:] = POISON_BYTE[buffer.dtype.kind] if buffer.initial is None else buffer.initial.ravel().view(np.uint8)
+    memory.bytes[:] = (
+        POISON_BYTE[buffer.dtype.kind] if buffer.initial is None else buffer.initial.ravel().view(np.uint8)
+    )
 
 
 def _queued_us() -> float:

@@ -54,7 +54,12 @@ class CudaTimer:
         return lambda: graph.launch(self.stream)
 
     def time(
-        self, graph: Callable[[], None], launches: int, count: int, cold: bool, prepare: Callable[[], None] | None = None
+        self,
+        graph: Callable[[], None],
+        launches: int,
+        count: int,
+        cold: bool,
+        prepare: Callable[[], None] | None = None,
     ) -> list[Replay]:
         stalled = []
         hold_us = self._hold_us if cold else self._hold_us + HOLD_US
@@ -62,7 +67,9 @@ class CudaTimer:
             if prepare:
                 prepare()
             if cold:
-                self.run("evict", 8 * self.device.units, 512, self._filler, np.uint64(self._filler.size // 16), self.word)
+                self.run(
+                    "evict", 8 * self.device.units, 512, self._filler, np.uint64(self._filler.size // 16), self.word
+                )
             if hold_us:
                 self.run("hold", 1, 1, np.uint64(hold_us * self.device.clock_mhz))
             start.record(self.stream)
@@ -105,7 +112,9 @@ class CudaBench:
 
     def select(self, binary: Binary, launch: Launch) -> int:
         launcher = CudaLauncher(binary, launch, self._target)
-        self._launches = [launcher.bind(addresses, self._scratch.address, self._stream) for addresses in self._addresses]
+        self._launches = [
+            launcher.bind(addresses, self._scratch.address, self._stream) for addresses in self._addresses
+        ]
         self._graph: Callable[[], None] | None = None
         return launcher.resident_blocks
 
@@ -118,7 +127,9 @@ class CudaBench:
             if buffer in self._expected:
                 name = f"compare_{'f' if buffer.dtype.kind == 'f' else 'i'}{buffer.dtype.itemsize}"
                 worst = fill(timer.word, 0, self._stream)
-                timer.run(name, 8 * timer.device.units, 256, memory, self._expected[buffer], np.uint64(buffer.size), worst)
+                timer.run(
+                    name, 8 * timer.device.units, 256, memory, self._expected[buffer], np.uint64(buffer.size), worst
+                )
                 self._fill(memory, buffer)
                 errors.append(float(worst.get().view(np.float32)[0]) / buffer.scale)
         return max(errors)

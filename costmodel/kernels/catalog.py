@@ -17,6 +17,7 @@ from costmodel.kernels.cuda.simt import Simt
 from costmodel.kernels.cuda.wgmma import Wgmma
 from costmodel.kernels.custom import CustomTask
 from costmodel.kernels.family import Family
+from costmodel.kernels.parameters import Parameter
 from costmodel.kernels.plan import Plan, knob_plan
 from costmodel.kernels.schedule import Schedule, knob_columns
 from costmodel.kernels.workloads import operator_workload
@@ -60,6 +61,16 @@ def workload(task: Task, device: Device) -> Workload:
         return task.kernel.workload(task, device)
     assert isinstance(task, Operator)
     return operator_workload(task, device)
+
+
+def parameters(task: Task) -> list[Parameter]:
+    """One for each buffer of the task's workload."""
+    if isinstance(task, CustomTask):
+        return [parameter for parameter in task.signature if parameter.role != "scalar"]
+    assert isinstance(task, Operator)
+    dtype = np.dtype(task.dtype)
+    inputs = [Parameter(name, "input", dtype, shape) for name, shape in task.input_shapes.items()]
+    return [*inputs, Parameter("y", "output", dtype, task.output_shape)]
 
 
 def plans(task: Task, schedules: Sequence[Schedule], device: Device) -> Iterator[tuple[str, np.ndarray, Plan]]:

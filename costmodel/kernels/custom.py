@@ -16,9 +16,10 @@ import numpy as np
 
 from collectors.device import Device
 from collectors.program import Argument, Launch, Pointer, Program, Source, Value
-from collectors.workload import DTYPES, Buffer, Workload, expected_dtype
+from collectors.workload import Workload
 from costmodel.kernels.cuda.grid import architecture
 from costmodel.kernels.family import defines
+from costmodel.kernels.parameters import C_TYPES, InOut, Output, Parameter, buffer_of, parameter_of
 from costmodel.kernels.plan import Plan, knob_plan
 from costmodel.kernels.schedule import Knob, Knobs, Schedule
 from costmodel.kernels.workloads import MOST_LAUNCHES, require_memory, tolerance
@@ -28,28 +29,9 @@ IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 MOST_SCHEDULES = 1_000_000
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 REPLAY_BYTES = {"cuda": 256 << 20, "cpu": 8 << 20}  # small buffers get more launches in a replay
-C_TYPES = {
-    "float32": "float", "float64": "double", "int8": "signed char", "uint8": "unsigned char", "int32": "int",
-    "uint32": "unsigned", "int64": "long long",
-}  # fmt: skip
 TAKEN_NAMES = ("linear", "conv2d", "mma", "wgmma", "simt", "outer", "dot")
 
 Rule = Callable[[SimpleNamespace], Any]  # sees the knobs and the sizes as attributes
-
-
-@dataclass(frozen=True)
-class Output:
-    """An argument that the kernel must write all of, and may not read first."""
-
-    shape: int | tuple[int, ...]
-    dtype: Any = "float32"
-
-
-@dataclass(frozen=True, eq=False)
-class InOut:
-    """An argument that the kernel updates, such as an accumulator. It is set to `initial` before every launch."""
-
-    initial: np.ndarray
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -98,8 +80,8 @@ class CustomKernel:
         label = "-".join([self.name, *(f"{name}{size}" for name, size in ordered)])
         unresolved = CustomTask(label=label, sizes=ordered, kernel=self)
         arguments = unresolved.draw_arguments()
-        signature = tuple(_parameter(index, argument) for index, argument in enumerate(arguments))
-        written = [parameter for parameter in signature if parameter.role in ("output", "inout")]
+        signature = tuple(parameter_of(index, argument) for index, argument in enumerate(arguments))
+        written = [parameter for parameter in signature if parameter.written]
         if not written:
             raise TaskError(f"{self.name} has no Output or InOut among its arguments, so nothing could be checked")
         return CustomTask(label=label, sizes=ordered, kernel=self, signature=signature, dtype=written[0].dtype.name)
@@ -113,7 +95,9 @@ class CustomKernel:
         if (self.language == "cuda") != (device.kind == "cuda"):
             raise TaskError(f"{self.name} is written in {self.language.upper()} and cannot run on {device.name}")
         values = [dict.fromkeys(_knob_value(name, value) for value in choices) for name, choices in self.knobs.items()]
-        every = (Schedule.of(self.name, **dict(zip(self.knobs, row, strict=True))) for row in itertools.product(*values))
+        every = (
+            Schedule.of(self.name, **dict(zip(self.knobs, row, strict=True))) for row in itertools.product(*values)
+        )
         allowed = [s for s in every if all(_apply(rule, task, s) for rule in self.constraints)]
         if not allowed:
             raise TaskError(f"no combination of knobs meets the constraints of {task.name}")
@@ -122,7 +106,9 @@ class CustomKernel:
         grids = [_dimensions(_apply(self.grid, task, schedule)) for schedule in allowed]
         legal = [s for s, grid in zip(allowed, grids, strict=True) if all(map(int.__le__, grid, LARGEST_GRID))]
         if not legal:
-            raise TaskError(f"{task.name} needs a grid of {grids[0]}, past CUDA's limit of {LARGEST_GRID}; fold it into x")
+            raise TaskError(
+                f"{task.name} needs a grid of {grids[0]}, past CUDA's limit of {LARGEST_GRID}; fold it into x"
+            )
         return legal
 
     def plan(self, task: "CustomTask", knobs: Knobs, device: Device) -> Plan:
@@ -131,11 +117,14 @@ class CustomKernel:
     def program(self, task: "CustomTask", schedule: Schedule, device: Device) -> Program:
         buffers = itertools.count()
         arguments: tuple[Argument, ...] = tuple(
-            Value(parameter.raw) if parameter.role == "scalar" else Pointer(next(buffers)) for parameter in task.signature
+            Value(parameter.raw) if parameter.role == "scalar" else Pointer(next(buffers))
+            for parameter in task.signature
         )
         text = f"{defines(schedule, spell=str)}#line 1\n{self.source}\n"
         if self.language == "c":
-            return Program(Source("c", text + self._entry(task), tuple(self.options), "costmodel_entry"), Launch(arguments))
+            return Program(
+                Source("c", text + self._entry(task), tuple(self.options), "costmodel_entry"), Launch(arguments)
+            )
         assert self.grid and self.block
         launch = Launch(
             arguments,
@@ -154,10 +143,12 @@ class CustomKernel:
         given = [a.initial if isinstance(a, InOut) else a for a in arguments if not isinstance(a, Output)]
         answer = self.reference(*(value.copy() for value in given))
         answers = list(answer) if isinstance(answer, tuple) else [answer]
-        if len(answers) != (written := sum(array.role != "input" for array in arrays)):
-            raise TaskError(f"the reference of {self.name} gives {len(answers)} results for {written} written arguments")
+        if len(answers) != (written := sum(array.written for array in arrays)):
+            raise TaskError(
+                f"the reference of {self.name} gives {len(answers)} results for {written} written arguments"
+            )
         buffers = [
-            _buffer(self.name, parameter, argument, None if parameter.role == "input" else answers.pop(0))
+            buffer_of(self.name, parameter, argument, answers.pop(0) if parameter.written else None)
             for parameter, argument in zip(task.signature, arguments, strict=True)
             if parameter.role != "scalar"
         ]
@@ -165,22 +156,18 @@ class CustomKernel:
         terms = max(buffer.size for buffer in buffers)
         floats = [buffer.dtype for buffer in buffers if buffer.expected is not None and buffer.dtype.kind == "f"]
         default = max((tolerance(dtype, terms) for dtype in floats), default=0.0)
-        return Workload(buffers=tuple(buffers), tolerance=default if self.tolerance is None else self.tolerance, launches=launches)
+        return Workload(
+            buffers=tuple(buffers), tolerance=default if self.tolerance is None else self.tolerance, launches=launches
+        )
 
     def _entry(self, task: "CustomTask") -> str:
         passed = (
-            f"*({C_TYPES[parameter.dtype.name]}*)costmodel_at[{index}]" if parameter.role == "scalar" else f"costmodel_at[{index}]"
+            f"*({C_TYPES[parameter.dtype.name]}*)costmodel_at[{index}]"
+            if parameter.role == "scalar"
+            else f"costmodel_at[{index}]"
             for index, parameter in enumerate(task.signature)
         )
         return f"void costmodel_entry(void** costmodel_at) {{ {self.name}({', '.join(passed)}); }}\n"
-
-
-@dataclass(frozen=True)
-class Parameter:
-    role: Literal["input", "output", "inout", "scalar"]
-    dtype: np.dtype
-    shape: tuple[int, ...] = ()
-    raw: bytes = b""  # a scalar's value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,38 +207,3 @@ def _dimensions(value: Any) -> tuple[int, ...]:
     if not 1 <= len(dimensions) <= 3 or min(dimensions) < 1:
         raise TaskError(f"a grid or block has one to three positive sizes, not {value!r}")
     return dimensions
-
-
-def _parameter(index: int, argument: Any) -> Parameter:
-    match argument:
-        case Output(shape, dtype):
-            parameter = Parameter("output", np.dtype(dtype), tuple(map(int, np.atleast_1d(shape))))
-        case InOut(np.ndarray() as initial):
-            parameter = Parameter("inout", initial.dtype, initial.shape)
-        case np.ndarray():
-            parameter = Parameter("input", argument.dtype, argument.shape)
-        case np.generic() if argument.dtype.name in C_TYPES:
-            parameter = Parameter("scalar", argument.dtype, raw=argument.tobytes())
-        case _:
-            raise TaskError(
-                f"argument {index} is a {type(argument).__name__}; pass an array, Output, InOut, "
-                "or a scalar whose size is known, such as np.int32(n)"
-            )
-    if parameter.dtype.name not in DTYPES or 0 in parameter.shape:
-        raise TaskError(f"argument {index} is {parameter.dtype}{list(parameter.shape)}; it must be non-empty and of {DTYPES}")
-    return parameter
-
-
-def _buffer(name: str, parameter: Parameter, argument: Any, answer: Any) -> Buffer:
-    given = argument.initial if isinstance(argument, InOut) else argument
-    initial = None if parameter.role == "output" else np.ascontiguousarray(given)
-    if parameter.role == "input":
-        return Buffer(dtype=parameter.dtype, initial=initial)
-    expected = np.asarray(answer)
-    if answer is None or np.squeeze(expected).shape != tuple(size for size in parameter.shape if size != 1):
-        got = "nothing" if answer is None else f"shape {expected.shape}"
-        raise TaskError(f"the reference of {name} returns {got} for an argument of shape {parameter.shape}")
-    if not np.isfinite(expected).all():
-        raise TaskError(f"the reference of {name} returns NaN or infinity, which no result could match")
-    expected = np.ascontiguousarray(expected, expected_dtype(parameter.dtype))
-    return Buffer(dtype=parameter.dtype, initial=initial, expected=expected, scale=float(np.abs(expected).max()) or 1.0)

@@ -1,6 +1,6 @@
 """What every kernel family provides."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,6 +18,9 @@ class Family(Protocol):
     @property
     def version(self) -> int:
         """Stored in records. It changes whenever an existing schedule would give other code."""
+
+    @property
+    def knobs(self) -> Collection[str]: ...
 
     def space(self, task: Any, device: Device) -> list[Schedule]:
         """Every legal schedule, slow ones too. Empty if the family cannot run the task there."""

@@ -12,10 +12,6 @@ Knob = int | float | str
 Knobs = Mapping[str, Any]  # a value for each knob, or an array of them for many schedules at once
 
 
-class IllegalSchedule(ValueError):
-    """A schedule is not one that the task can run with on the device."""
-
-
 @dataclass(frozen=True)
 class Schedule(Mapping[str, Any]):
     family: str

@@ -125,7 +125,9 @@ class Conv2d(Operator):
             raise TaskError(f"{self.name}: the filter is larger than the padded image")
         pixels = self.batch * (self.height + 2 * self.padding) * (self.width + 2 * self.padding)
         if max(pixels, *self.mnk) > LARGEST_SIZE:
-            raise TaskError(f"{self.name}: an image's pixels and a filter's values must number at most {LARGEST_SIZE:,}")
+            raise TaskError(
+                f"{self.name}: an image's pixels and a filter's values must number at most {LARGEST_SIZE:,}"
+            )
 
     @property
     def name(self) -> str:
@@ -146,7 +148,9 @@ class Conv2d(Operator):
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        rows, columns = ((side + 2 * self.padding - self.filter) // self.stride + 1 for side in (self.height, self.width))
+        rows, columns = (
+            (side + 2 * self.padding - self.filter) // self.stride + 1 for side in (self.height, self.width)
+        )
         return self.batch, rows, columns, self.outputs
 
     def reference(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:

@@ -108,7 +108,15 @@ def source(file: str, isa: str, **knobs: int) -> Source:
 def launch(task: Operator, blocks: Blocking, pack: int) -> Launch:
     image = [0] * 8
     if isinstance(task, Conv2d) and is_image(task):
-        image = [task.height, task.width, task.channels, *task.output_shape[1:3], task.filter, task.stride, task.padding]
+        image = [
+            task.height,
+            task.width,
+            task.channels,
+            *task.output_shape[1:3],
+            task.filter,
+            task.stride,
+            task.padding,
+        ]
     scratch_values = int(round_up(blocks.scratch_values, 16))
     sizes = [blocks.mc, blocks.nc, blocks.kc, blocks.span, pack, blocks.row_parts, blocks.column_parts, scratch_values]
     problem = struct.pack("19q", *task.mnk, *image, *map(int, sizes))

@@ -20,7 +20,9 @@ FORK_US = 1.5
 def step_cycles(fmas: Column, loads: Column, knobs: Knobs, device: Device) -> Column:
     """One step of a micro-kernel: bound by the FMA units, by the loads, or by each sum waiting for its last FMA."""
     unfused = (knobs["isa"] == "portable") & (device.arch == "x86_64")
-    return np.maximum(np.maximum(fmas * (1 + 0.5 * unfused) / FMAS_PER_CYCLE, loads / LOADS_PER_CYCLE), FMA_LATENCY_CYCLES)
+    return np.maximum(
+        np.maximum(fmas * (1 + 0.5 * unfused) / FMAS_PER_CYCLE, loads / LOADS_PER_CYCLE), FMA_LATENCY_CYCLES
+    )
 
 
 def spilled(size_bytes: Column, capacity_bytes: int) -> Column:

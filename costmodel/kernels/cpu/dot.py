@@ -19,13 +19,16 @@ TOTAL_CYCLES = 5  # to add up a vector's lanes and store the result
 
 class Dot:
     name, version = "dot", 1
+    knobs = ("isa", "mr", "nr", "mc", "kc", "pack", "threads", "column_threads")
 
     def space(self, task: Operator, device: Device) -> list[Schedule]:
         if device.kind != "cpu" or task.dtype != "float32":
             return []
         m, n, k = task.mnk
         return [
-            Schedule.of(self.name, isa=isa, mr=mr, nr=nr, mc=mc, kc=kc, pack=pack, threads=threads, column_threads=across)
+            Schedule.of(
+                self.name, isa=isa, mr=mr, nr=nr, mc=mc, kc=kc, pack=pack, threads=threads, column_threads=across
+            )
             for isa in device.isas
             for mr, nr in TILES[ISAS[isa].registers][: None if isa == device.isas[0] else 1]
             for threads, across in blocking.thread_grids(device, ceil_div(m, mr), ceil_div(n, nr))
@@ -84,14 +87,18 @@ class Dot:
                 Storage("w", 4 * columns * k, device.l2_bytes, row_blocks),
                 Storage("x_tile", block_bytes, device.near_bytes, columns / nr),
                 Storage("w_tile", strip_bytes, device.near_bytes, blocks.mc / mr),
-                Storage("sums", 4 * lanes * mr * nr, 4 * lanes * isa_column(knobs["isa"], "registers"), blocks.kc / lanes),
+                Storage(
+                    "sums", 4 * lanes * mr * nr, 4 * lanes * isa_column(knobs["isa"], "registers"), blocks.kc / lanes
+                ),
                 Storage("y", stored, device.l2_bytes, k_blocks),
             ),
             operations=(
                 Operation("copy", "k_blocks", {"x": copied}, {"x_tile": copied}, us["copy"]),
                 Operation("stream", "column_tiles", {"w": streamed}, {"w_tile": streamed}, us["stream"]),
                 Operation("reread", "k_steps", {"x_tile": reread}, {}, us["reread"]),
-                Operation("multiply", "k_steps", {"x_tile": x_reads, "w_tile": w_reads}, {"sums": stored}, us["multiply"]),
+                Operation(
+                    "multiply", "k_steps", {"x_tile": x_reads, "w_tile": w_reads}, {"sums": stored}, us["multiply"]
+                ),
                 Operation("reduce", "row_tiles", {"sums": stored * k_blocks}, {}, us["reduce"]),
                 Operation("store", "row_tiles", {"sums": stored}, {"y": stored * k_blocks}, us["store"]),
             ),

@@ -23,6 +23,7 @@ TILE_CYCLES = 40  # to enter and leave a micro-kernel
 
 class Outer:
     name, version = "outer", 1
+    knobs = ("isa", "swap", "mr", "nv", "mc", "nc", "kc", "pack", "threads", "column_threads")
 
     def space(self, task: Operator, device: Device) -> list[Schedule]:
         if device.kind != "cpu" or task.dtype != "float32":
@@ -47,7 +48,9 @@ class Outer:
         return schedules
 
     def program(self, task: Operator, schedule: Schedule, device: Device) -> Program:
-        source = blocking.source("outer.c", schedule["isa"], mr=schedule["mr"], nv=schedule["nv"], swap=schedule["swap"])
+        source = blocking.source(
+            "outer.c", schedule["isa"], mr=schedule["mr"], nv=schedule["nv"], swap=schedule["swap"]
+        )
         return Program(source, blocking.launch(task, self._blocking(task, schedule), schedule["pack"]))
 
     def plan(self, task: Operator, knobs: Knobs, device: Device) -> Plan:
@@ -109,8 +112,12 @@ class Outer:
                 Operation("copy", "row_tiles", {"x": copied}, {"x_tile": copied}, us["copy"]),
                 Operation("stream", "row_tiles", {"x": streamed}, {"x_tile": streamed}, us["stream"]),
                 Operation("reread", "k_steps", {"w_tile": reread}, {}, us["reread"]),
-                Operation("multiply", "k_steps", {"x_tile": streamed, "w_tile": reread}, {"sums": stored}, us["multiply"]),
-                Operation("reduce", "column_tiles", {"sums": stored}, {"partials": stored * k_blocks}, us["accumulate"]),
+                Operation(
+                    "multiply", "k_steps", {"x_tile": streamed, "w_tile": reread}, {"sums": stored}, us["multiply"]
+                ),
+                Operation(
+                    "reduce", "column_tiles", {"sums": stored}, {"partials": stored * k_blocks}, us["accumulate"]
+                ),
                 Operation("store", "row_blocks", {"partials": stored}, {"y": stored}, us["store"]),
             ),
         )

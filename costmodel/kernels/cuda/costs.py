@@ -31,7 +31,7 @@ class Block:
 
     threads: Column
     shared_bytes: Column
-    registers: Column  # per thread, estimated
+    registers: Column  # per thread: a fit to what ptxas allocates
     warp_m: Column  # the outputs of a warp, or of a warpgroup
     warp_n: Column
     instruction_k: int
@@ -67,7 +67,12 @@ def tiled_plan(task: Operator, knobs: Knobs, block: Block, device: Device) -> Pl
     x_loaded, w_loaded = item * m * k * grid.tiles_n, item * n * k * grid.tiles_m / cluster
     shared_read, parked = blocks * steps * block.shared_read_bytes, (splits > 1) * blocks * tile_bytes
     # Operands that do not fit in L2 come from DRAM again for each band of 8 tile rows.
-    dram_bytes = x_bytes + y_bytes / 2 + w_bytes * (1 + (w_bytes > device.l2_bytes / 2) * (ceil_div(grid.tiles_m, 8 * cluster) - 1))
+    dram_bytes = (
+        x_bytes
+        + y_bytes / 2
+        + w_bytes * (1 + (w_bytes > device.l2_bytes / 2) * (ceil_div(grid.tiles_m, 8 * cluster) - 1))
+    )
+    operands = {"x_tile": shared_read / 2, "w_tile": shared_read / 2}
     in_flight = together * np.minimum(block.stages - 1, steps) * stage_bytes
     received = (x_loaded + w_loaded * cluster) / blocks
     cycles = {
@@ -115,10 +120,12 @@ def tiled_plan(task: Operator, knobs: Knobs, block: Block, device: Device) -> Pl
         ),
         operations=(
             Operation("fetch", None, {"x": x_bytes, "w": dram_bytes - x_bytes - y_bytes / 2}, {}, us["dram"]),
-            Operation("stream", "k_blocks", {"x": x_loaded, "w": w_loaded}, {"x_tile": x_loaded, "w_tile": w_loaded}, us["l2"]),
+            Operation(
+                "stream", "k_blocks", {"x": x_loaded, "w": w_loaded}, {"x_tile": x_loaded, "w_tile": w_loaded}, us["l2"]
+            ),
             Operation("wait", "k_blocks", {"w_tile": in_flight}, {}, us["latency"]),
-            Operation("reread", "k_steps", {"x_tile": shared_read, "w_tile": shared_read}, {}, us["shared"]),
-            Operation("multiply", "k_steps", {}, {"sums": blocks * tile_bytes}, us["multiply"]),
+            Operation("reread", "k_steps", operands, {}, us["shared"]),
+            Operation("multiply", "k_steps", operands, {"sums": blocks * tile_bytes}, us["multiply"]),
             Operation("reduce", "waves", {"sums": parked}, {"partials": parked}, us["reduce"]),
             Operation("store", "waves", {"sums": grid.tiles * tile_bytes}, {"y": y_bytes}, us["store"]),
         ),

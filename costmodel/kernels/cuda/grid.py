@@ -59,7 +59,15 @@ def trailing_arguments(task: Operator, schedule: Schedule) -> tuple[Argument, ..
     """The output, the split-K workspace and `Problem`: how every family's parameters end."""
     image = [0] * 8
     if isinstance(task, Conv2d):
-        image = [task.height, task.width, task.channels, *task.output_shape[1:3], task.filter, task.stride, task.padding]
+        image = [
+            task.height,
+            task.width,
+            task.channels,
+            *task.output_shape[1:3],
+            task.filter,
+            task.stride,
+            task.padding,
+        ]
     splits = schedule["splits"]
     parked = Grid.of(task, schedule).tiles * splits if splits > 1 else 0
     return (

@@ -26,6 +26,7 @@ HOPPER_SHARE = 0.62  # of the tensor cores' peak, which only wgmma reaches there
 
 class Mma:
     name, version = "mma", 1
+    knobs = (*KERNELS[0], "splits")
 
     def space(self, task: Operator, device: Device) -> list[Schedule]:
         if device.capability < 80 or task.dtype != "float16" or contiguous_values(task) % 8 or task.mnk[1] % 2:
@@ -33,7 +34,9 @@ class Mma:
         return with_splits(self.name, task, (k for k in KERNELS if _shared_bytes(k) <= device.block_shared_bytes))
 
     def program(self, task: Operator, schedule: Schedule, device: Device) -> Program:
-        source = _source(architecture(device), conv=int(isinstance(task, Conv2d)), **{k: schedule[k] for k in KERNELS[0]})
+        source = _source(
+            architecture(device), conv=int(isinstance(task, Conv2d)), **{k: schedule[k] for k in KERNELS[0]}
+        )
         launch = Launch(
             (Pointer(0), Pointer(1), *trailing_arguments(task, schedule)),
             grid=(Grid.of(task, schedule).tiles * schedule["splits"],),
@@ -44,11 +47,11 @@ class Mma:
 
     def plan(self, task: Operator, knobs: Knobs, device: Device) -> Plan:
         warp_m, warp_n, threads = knobs["bm"] // knobs["warps_m"], knobs["bn"] // knobs["warps_n"], _threads(knobs)
-        copies = (knobs["bm"] * (1 + isinstance(task, Conv2d)) + knobs["bn"]) * knobs["bk"] // (8 * threads)
+        image_copies = isinstance(task, Conv2d) * knobs["bm"] * knobs["bk"] // (8 * threads)
         block = costs.Block(
             threads=threads,
             shared_bytes=_shared_bytes(knobs),
-            registers=np.minimum(255, 32 + warp_m * warp_n // 32 + (warp_m + warp_n) // 4 + 3 * copies),
+            registers=np.minimum(255, 14 + warp_m * warp_n // 20 + knobs["bk"] // 7 + 2 * (knobs["stages"] + image_copies)),
             warp_m=warp_m,
             warp_n=warp_n,
             instruction_k=16,

@@ -30,7 +30,9 @@ def _copies(knobs: Knobs) -> Column:
 
 KERNELS = [
     knobs
-    for bm, bn, bk, (tm, tn) in itertools.product((8, 16, 32, 64, 128), (32, 64, 128), (8, 16, 32), ((4, 4), (4, 8), (8, 8)))
+    for bm, bn, bk, (tm, tn) in itertools.product(
+        (8, 16, 32, 64, 128), (32, 64, 128), (8, 16, 32), ((4, 4), (4, 8), (8, 8))
+    )
     if 32 <= _threads(knobs := {"bm": bm, "bn": bn, "bk": bk, "tm": tm, "tn": tn}) <= 256
     and _shared_bytes(knobs) <= STATIC_SHARED_LIMIT
     and _copies(knobs) <= MOST_COPIES * (2 if bm <= 16 else 1)
@@ -39,6 +41,7 @@ KERNELS = [
 
 class Simt:
     name, version = "simt", 1
+    knobs = (*KERNELS[0], "splits")
 
     def space(self, task: Operator, device: Device) -> list[Schedule]:
         return with_splits(self.name, task, KERNELS) if device.kind == "cuda" else []

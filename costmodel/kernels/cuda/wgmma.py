@@ -3,6 +3,8 @@
 import itertools
 from functools import cache
 
+import numpy as np
+
 from collectors.device import Device
 from collectors.program import Launch, Program, Source, TensorMap
 from costmodel.kernels.cuda import costs
@@ -15,7 +17,12 @@ from costmodel.tasks.operators import Conv2d, Operator
 KERNELS = [
     {"bm": bm, "bn": bn, "bk": bk, "stages": stages, "consumers": consumers, "cluster": cluster, "tma_store": tma_store}
     for (bm, consumers), bn, bk, stages, cluster, tma_store in itertools.product(
-        ((64, 1), (128, 1), (128, 2), (256, 2)), (16, 32, 64, 96, 128, 192, 256), (64, 128), (2, 3, 4, 6, 8), (1, 2), (0, 1)
+        ((64, 1), (128, 1), (128, 2), (256, 2)),
+        (16, 32, 64, 96, 128, 192, 256),
+        (64, 128),
+        (2, 3, 4, 6, 8),
+        (1, 2),
+        (0, 1),
     )
     if bm * bn <= 128 * 128 * consumers  # at most 128 sums a thread
 ]
@@ -27,6 +34,7 @@ LARGEST_CORNER = 127
 
 class Wgmma:
     name, version = "wgmma", 1
+    knobs = (*KERNELS[0], "splits")
 
     def space(self, task: Operator, device: Device) -> list[Schedule]:
         if device.capability != 90 or task.dtype != "float16" or contiguous_values(task) % 8 or task.mnk[1] % 8:
@@ -60,7 +68,7 @@ class Wgmma:
         block = costs.Block(
             threads=_threads(knobs),
             shared_bytes=_shared_bytes(knobs),
-            registers=36 + bm * bn // (128 * consumers),
+            registers=np.minimum(20 + 2 * bm * bn // (128 * consumers), np.where(consumers > 1, 168, 255)),
             warp_m=bm // consumers,
             warp_n=bn,
             instruction_k=16,

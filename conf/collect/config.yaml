@@ -1,0 +1,21 @@
+defaults: [shared, _self_, {launcher: null}]
+
+task: null  # such as linear-128x768x3072 or conv2d-b1-56x56x64-o64-f3s1, or a [list,of,them]
+network: null  # such as bert-base or resnet-50, or a list
+batch: null  # with network: its tokens or images, or a list of them
+tasks: null  # a CSV file with a column of task names
+kernel: null  # a Python file that sets TASKS to tasks of your own kernels
+dtype: null  # float16 or float32; by default float16 on a GPU and float32 on a CPU
+out: ???  # the dataset's folder
+programs: 256  # for each task, or all
+sampling: uniform  # uniform, exhaustive or model
+model: transformer  # leads sampling=model: a shipped model's name, or a folder
+seed: 0
+repeats: 1  # passes over all programs, each giving a row; several steady a noisy machine
+device: auto  # every GPU, else the CPU; or cpu, cpu:THREADS, cuda:N, cuda:N/32sm, or a list
+cache: cold  # cold empties L2 before each replay; warm does not
+build_limit_s: 60  # for compiling one program
+run_limit_s: 10  # for one launch
+shards: 1  # this job takes the tasks whose position, modulo shards, is shard
+shard: 0
+# launcher: with --multirun, slurm or local runs each shard as a job of its own

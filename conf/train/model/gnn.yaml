@@ -1,0 +1,7 @@
+kind: gnn
+epochs: 30
+learning_rate: 0.003
+width: 128
+depth: 3
+node_width: 32
+layers: 2

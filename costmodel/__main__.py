@@ -1,0 +1,3 @@
+from costmodel.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `costmodel` command: Hydra configuration in, progress bars, tables and plots out."""

@@ -1,0 +1,62 @@
+"""`costmodel dataset`"""
+
+from pathlib import Path
+
+from collectors.errors import DatasetError
+from collectors.shards import list_shards
+from costmodel.cli.display import progress_bars, show_table
+from costmodel.cli.options import Options
+from costmodel.data.card import write_card
+from costmodel.data.merging import merge
+from costmodel.data.summary import summarise
+from costmodel.data.validation import validate
+
+
+def run(options: Options) -> None:
+    actions = {"summary": _summary, "validate": _validate, "merge": _merge, "compact": _compact, "card": _card}
+    actions[options.choice("action", actions)](options)
+
+
+def _summary(options: Options) -> None:
+    with progress_bars() as progress:
+        summary = summarise(options.dataset(), progress)
+    print(f"{summary.rows:,} records in {summary.shards:,} shards, {summary.size_bytes / 1e6:,.1f} MB")
+    for title, table in summary.tables().items() if summary.rows else ():
+        show_table(table, title)
+    for mixture in summary.mixtures():
+        print(f"note: {mixture}")
+
+
+def _validate(options: Options) -> None:
+    with progress_bars() as progress:
+        findings = validate(options.dataset(), progress)
+    if findings.faults or not findings.rows:
+        raise DatasetError("the dataset is not sound:\n" + "\n".join(findings.faults or ["it has no records"]))
+    print("\n".join([f"{findings.rows:,} records are sound", *(f"note: {note}" for note in findings.notes)]))
+
+
+def _merge(options: Options) -> None:
+    with progress_bars() as progress:
+        rows = merge(options.dataset(), options.path("out"), progress)
+    print(f"{options.path('out')} now has {rows:,} records")
+
+
+def _compact(options: Options) -> None:
+    with progress_bars() as progress:
+        rows = merge([], _own_folder(options), progress)
+    print(f"{_own_folder(options)} now has its {rows:,} records in sorted shards")
+
+
+def _card(options: Options) -> None:
+    folder = _own_folder(options)
+    with progress_bars() as progress:
+        summary = summarise(folder, progress)
+    print(f"wrote {write_card(folder, summary)}")
+
+
+def _own_folder(options: Options) -> Path:
+    """For the actions that change a dataset in place."""
+    folder = options.path("dataset")
+    if not list_shards(folder):
+        raise DatasetError(f"{folder} is not a folder of shards")
+    return folder

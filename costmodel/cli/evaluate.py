@@ -1,0 +1,34 @@
+"""`costmodel evaluate`"""
+
+import json
+
+import pandas as pd
+
+from collectors.files import write_text
+from costmodel.cli.display import progress_bars, show_table
+from costmodel.cli.options import Options
+from costmodel.cli.plots import plot_predictions, plot_top_k
+from costmodel.models.experiments import evaluate
+
+
+def run(options: Options) -> None:
+    out = options.own_output()
+    with progress_bars() as progress:
+        evaluation = evaluate(
+            options.model(),
+            options.dataset(),
+            test=options.test(),
+            cache=options.cache_filter(),
+            max_rows=options.whole("max_rows", 1),
+            progress=progress,
+        )
+    metrics = evaluation.metrics()
+    write_text(out / "metrics.json", json.dumps(metrics, indent=1) + "\n")
+    plot_predictions(evaluation, out / "predictions.png")
+    plot_top_k(evaluation, out / "top_k.png")
+    table = pd.DataFrame.from_dict(metrics["by_device"], orient="index").rename_axis("device").reset_index()
+    table = table[
+        ["device", "tasks", "programs", "top_1", "top_5", "top_16", "random_top_1", "latency_error", "rank_correlation"]
+    ]
+    show_table(table.rename(columns=lambda name: name.replace("top_", "top-").replace("_", " ")), evaluation.title)
+    print(f"Wrote metrics.json, predictions.png and top_k.png in {out}")

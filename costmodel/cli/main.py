@@ -1,0 +1,104 @@
+"""The entry point: picks the command, hands its overrides to Hydra, and reports bad input without a traceback."""
+
+import importlib
+import os
+import re
+import signal
+import sys
+import warnings
+from functools import partial
+from typing import Any
+
+from costmodel.shipped import shipped
+
+COMMANDS = {
+    "collect": "Sample programs, measure them, and store the records; the same command resumes",
+    "dataset": "Summarise, validate, merge or compact datasets, or write a card",
+    "train": "Train a cost model on a dataset",
+    "evaluate": "Score a model on tasks that it has not seen",
+    "predict": "Add predicted latencies to a table of programs",
+    "tune": "Search for a task's fastest kernel",
+}
+BAD_INPUT = 2
+
+
+def main() -> None:
+    name, *arguments = sys.argv[1:] or ["--help"]
+    if name in ("-h", "--help"):
+        lines = "".join(f"  {command:<10}{purpose}\n" for command, purpose in COMMANDS.items())
+        print(
+            f"usage: costmodel COMMAND [option=value ...] [--multirun]\n\n{lines}\n`costmodel COMMAND --help` lists the options."
+        )
+    elif name not in COMMANDS:
+        _fail(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
+    elif {"-h", "--help"} & set(arguments):
+        options = (shipped("conf") / name / "config.yaml").read_text().partition("\n\n")[2]
+        print(
+            f"costmodel {name}: {COMMANDS[name]}.\n\nOptions and their defaults, to be set as option=value:\n\n{options}"
+        )
+    else:
+        _run_reporting(name, arguments)
+
+
+def _run_reporting(name: str, arguments: list[str]) -> None:
+    from hydra.errors import HydraException
+    from omegaconf.errors import OmegaConfBaseException
+
+    from collectors.errors import UserError
+    from costmodel.tasks.operators import TaskError
+
+    try:
+        _run(name, arguments)
+    except KeyboardInterrupt:
+        _fail("interrupted", 128 + signal.SIGINT)
+    except (UserError, TaskError, OSError) as error:
+        _fail(str(error))
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = re.split(r"\n+(?:To append|Config search path|See https|\s+full_key)", str(error))[0]
+        _fail(f"{cause}\nSee `costmodel {name} --help`.")
+
+
+def _run(name: str, arguments: list[str]) -> None:
+    import hydra
+    from hydra.core.config_store import ConfigStore
+    from omegaconf import OmegaConf
+
+    if name == "dataset" and arguments and arguments[0].isalpha():
+        arguments = [f"action={arguments[0]}", *arguments[1:]]
+    sys.argv = [f"costmodel {name}", *map(_quoted_if_needed, arguments)]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a traceback
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that waiting rows are saved
+    ConfigStore.instance().store("shared", OmegaConf.load(shipped("conf") / "shared.yaml"), package="_global_")
+    varies = any(re.match(r"out=.*(,|\$\{)", argument) for argument in arguments)
+    job = partial(run_job, name, varies)
+    job.__module__ = __name__  # Hydra asks a task function where it lives
+    hydra.main(str(shipped("conf") / name), "config", "1.3")(job)()
+
+
+def run_job(name: str, out_varies: bool, config: Any) -> None:
+    """One job, here or on a cluster's node."""
+    from costmodel.cli.options import Options
+
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+        importlib.import_module(f"costmodel.cli.{name}").run(Options(config, out_varies))
+
+
+def _quoted_if_needed(argument: str) -> str:
+    """Hydra's grammar refuses letters and signs that are common in paths, unless they are quoted."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.core.override_parser.types import Quote, QuotedString
+    from hydra.errors import HydraException
+
+    key, equals, value = argument.partition("=")
+    if equals and not key.startswith("-"):
+        try:
+            OverridesParser.create().parse_overrides([argument])
+        except HydraException:
+            return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    return argument
+
+
+def _fail(message: str, status: int = BAD_INPUT) -> None:
+    print(f"costmodel: {message}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,71 @@
+"""Plots, as PNG files."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from costmodel.models.experiments import Evaluation
+from costmodel.models.metrics import Scored, top_k
+from costmodel.search.result import TuneResult
+
+MOST_POINTS = 20_000
+PICK_COUNTS = (1, 2, 3, 5, 8, 16, 32)
+
+
+def plot_predictions(evaluation: Evaluation, path: Path) -> None:
+    figure, axes = _figure(evaluation.title, "measured (µs)", "predicted (µs)")
+    for device in sorted({item.group.device.name for item in evaluation.scored}):
+        points = np.hstack(
+            [[s.group.latency_us, s.predicted_us] for s in evaluation.scored if s.group.device.name == device]
+        )
+        axes.scatter(
+            *points[:, :: -(-points.shape[1] // MOST_POINTS)], s=4, alpha=0.4, linewidths=0, label=_plain(device)
+        )
+    axes.set(xscale="log", yscale="log")
+    axes.plot(*[axes.get_xlim()] * 2, color="black", linewidth=0.6, scalex=False, scaley=False)
+    axes.legend(markerscale=4)
+    figure.savefig(path)
+
+
+def plot_top_k(evaluation: Evaluation, path: Path) -> None:
+    figure, axes = _figure(evaluation.title, "programs measured, in the order picked (k)", "top-k score")
+    for label, picked_us in (("the model", Scored.picked_us), ("random picks", Scored.random_us)):
+        axes.plot(
+            PICK_COUNTS,
+            [top_k(evaluation.scored, partial(picked_us, k=k)) for k in PICK_COUNTS],
+            marker="o",
+            label=label,
+        )
+    axes.set_xscale("log")
+    axes.set_xticks(PICK_COUNTS, map(str, PICK_COUNTS))
+    axes.minorticks_off()
+    axes.legend()
+    figure.savefig(path)
+
+
+def plot_search(result: TuneResult, path: Path) -> None:
+    title = f"{result.task.name} on {result.device}{' (replayed)' if result.replayed else ''}"
+    figure, axes = _figure(title, "trial", "latency (µs)")
+    times = np.array([trial.latency_us or np.nan for trial in result.history])
+    trials = np.arange(1, len(times) + 1)
+    axes.scatter(trials, times, s=14, color="grey", label="each trial")
+    axes.step(trials, np.fmin.accumulate(times), where="post", label="best so far")
+    axes.set_ylim(bottom=0)
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.legend()
+    figure.savefig(path)
+
+
+def _figure(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(6.4, 4.4), dpi=130, layout="constrained")
+    axes = figure.add_subplot(title=_plain(title), xlabel=x_label, ylabel=y_label)
+    axes.grid(alpha=0.25)
+    return figure, axes
+
+
+def _plain(text: str) -> str:
+    """Matplotlib would read text between dollar signs as mathematics."""
+    return text.replace("$", r"\$")

@@ -1,0 +1,52 @@
+"""The tasks that `task=`, `network=`, `tasks=` and `kernel=` ask for."""
+
+import runpy
+from collections.abc import Iterator
+from pathlib import Path
+
+from collectors.errors import UserError
+from costmodel.cli.options import Options, whole
+from costmodel.kernels.custom import CustomKernel, CustomTask
+from costmodel.tasks import names
+from costmodel.tasks.networks import network_tasks
+from costmodel.tasks.operators import Operator, Task, TaskError
+from costmodel.tasks.tables import read_task_list
+
+
+def selected_tasks(options: Options) -> list[tuple[Task, str | None]]:
+    """Each task with the network that it was listed under."""
+    if not any(map(options.given, ("task", "network", "tasks", "kernel"))):
+        raise UserError("say what to work on, with task=NAME, network=NAME, tasks=FILE.csv or kernel=FILE.py")
+    dtype = names.dtype_name(options.text("dtype")) if options.given("dtype") else None
+    return [
+        (t.with_dtype(t.dtype or dtype) if isinstance(t, Operator) else t, network) for t, network in _listed(options)
+    ]
+
+
+def _listed(options: Options) -> Iterator[tuple[Task, str | None]]:
+    if options.given("task"):
+        yield from ((names.task(name), None) for name in options.items("task"))
+    if options.given("network"):
+        batches = [whole("batch", size, 1) for size in options.items("batch")] if options.given("batch") else None
+        for network in map(str, options.items("network")):
+            yield from ((task, network.lower()) for task in network_tasks(network, batches))
+    elif options.given("batch"):
+        raise UserError("batch= applies only to network=")
+    if options.given("tasks"):
+        for listed in read_task_list(options.path("tasks")):
+            try:
+                yield names.task(listed.name, listed.dtype), listed.network
+            except TaskError as error:
+                raise TaskError(f"{listed.place}: {error}") from None
+    if options.given("kernel"):
+        yield from ((task, None) for task in _custom_tasks(options.path("kernel")))
+
+
+def _custom_tasks(path: Path) -> list[CustomTask]:
+    """Runs the user's own file, as Python would."""
+    if not path.is_file() or path.suffix != ".py":
+        raise UserError(f"kernel= takes a Python file, and {path} is not one")
+    tasks = runpy.run_path(str(path)).get("TASKS")
+    if not isinstance(tasks, list | tuple) or not tasks or not all(isinstance(task, CustomTask) for task in tasks):
+        raise UserError(f"{path} must set TASKS to a list of tasks, each from {CustomKernel.__name__}(...).task(...)")
+    return list(tasks)

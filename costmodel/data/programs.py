@@ -1,0 +1,70 @@
+"""Programs from a user's table: a task, a family, and knob columns or a `schedule`."""
+
+from collections import defaultdict
+from typing import Any
+
+import pandas as pd
+
+from collectors.device import Device
+from collectors.errors import DatasetError
+from costmodel.data.groups import recorded_task
+from costmodel.kernels import catalog
+from costmodel.kernels.cpu.blocking import ISAS
+from costmodel.kernels.schedule import Knob, Schedule
+from costmodel.tasks import names
+from costmodel.tasks.operators import Operator, Task, TaskError
+
+SWITCHES = ("tma_store", "swap", "pack")  # the knobs that may be 0
+
+
+def programs_by_task(table: pd.DataFrame, device: Device) -> dict[Task, tuple[list[int], list[Schedule]]]:
+    """For each task, the positions of its rows and their schedules."""
+    table = table.rename(columns=lambda name: str(name).strip().lower())
+    if table.columns.has_duplicates:
+        raise DatasetError(f"two columns are called {table.columns[table.columns.duplicated()][0]!r}")
+    if missing := [name for name in ("task", "family") if name not in table]:
+        raise DatasetError(f"the programs need a column {missing[0]!r}; they have {', '.join(table.columns)}")
+    knobs = {knob for family in catalog.FAMILIES.values() for knob in family.knobs}
+    table = table[[name for name in table if name in knobs | {"task", "family", "dtype", "sizes", "schedule"}]]
+    tasks: dict[tuple[Any, ...], Task] = {}
+    programs: dict[Task, tuple[list[int], list[Schedule]]] = defaultdict(lambda: ([], []))
+    for position, row in enumerate(table.astype(object).where(table.notna(), None).to_dict("records")):
+        try:
+            if (key := (row["task"], row.get("dtype"), row.get("sizes"))) not in tasks:
+                tasks[key] = catalog.on_device(_task(*key), device)
+            schedule = _schedule(row, tasks[key], device)
+        except (TaskError, ValueError, TypeError) as error:
+            raise DatasetError(f"row {position}: {error}") from None
+        programs[tasks[key]][0].append(position)
+        programs[tasks[key]][1].append(schedule)
+    return programs
+
+
+def _task(name: str, dtype: str | None, sizes: str | None) -> Task:
+    return recorded_task(name, dtype or "float32", sizes) if sizes else names.task(name, dtype)
+
+
+def _schedule(row: dict[str, Any], task: Task, device: Device) -> Schedule:
+    if not isinstance(task, Operator):
+        return Schedule.from_json(row["family"], row.get("schedule"))
+    family, offered = str(row["family"]).strip().lower(), [name for tier in catalog.TIERS[device.kind] for name in tier]
+    if family not in offered:
+        raise ValueError(f"{device.name} has no kernel family {row['family']!r}, only {', '.join(offered)}")
+    # Knob columns win, since those are what a user edits in a table that has both.
+    given = {**(Schedule.from_json(family, row["schedule"]) if row.get("schedule") else {}), **row}
+    return Schedule.of(
+        family, **{knob: _knob(family, knob, given.get(knob)) for knob in catalog.FAMILIES[family].knobs}
+    )
+
+
+def _knob(family: str, knob: str, value: Any) -> Knob:
+    if value is None:
+        raise ValueError(f"a {family} program needs a value for {knob}")
+    if knob == "isa":
+        if value not in ISAS:
+            raise ValueError(f"isa is {value!r}, but must be one of {', '.join(ISAS)}")
+        return str(value)
+    least = 0 if knob in SWITCHES else 2 if knob == "stages" else 1
+    if not least <= float(value) <= 1 << 16 or float(value) % 1:
+        raise ValueError(f"{knob} is {value!r}, but must be a whole number from {least} to {1 << 16}")
+    return int(float(value))

@@ -1,0 +1,95 @@
+"""Finds a dataset's shards and streams their rows."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+
+from collectors.errors import DatasetError
+from collectors.progress import Progress, silent
+from collectors.schema import SCHEMA
+from collectors.shards import DamagedShard, list_shards, read_shard
+from costmodel.shipped import shipped
+
+Location = str | os.PathLike[str]
+Dataset = Location | Sequence[Location]  # folders, shard files and names of shipped datasets
+SHIPPED = {
+    "h100": ("h100",),
+    "h200": ("h200",),
+    "h200-32sm": ("h200-32sm",),
+    "hopper": ("h100", "h200", "h200-32sm"),
+    "cpu": ("cpu",),
+}
+CHUNK_ROWS = 1 << 17
+CHUNK_TABLES = 256
+
+
+def locate(dataset: Dataset) -> list[Path]:
+    """A path that exists comes before a shipped dataset of the same name."""
+    paths: list[Path] = []
+    for location in [dataset] if isinstance(dataset, str | os.PathLike) else dataset:
+        path = Path(location).expanduser()
+        if path.is_dir() and not list_shards(path) and (inner := [p for p in sorted(path.iterdir()) if list_shards(p)]):
+            paths += [folder for folder in inner if folder.name[0] not in "._"]
+        elif path.exists():
+            paths.append(path)
+        elif str(location) in SHIPPED:
+            paths += [shipped("datasets") / name for name in SHIPPED[str(location)]]
+        else:
+            raise DatasetError(f"there is no dataset at {path}; the shipped ones are {', '.join(SHIPPED)}")
+    return list({path.resolve(): path for path in paths}.values())
+
+
+def shards_of(dataset: Dataset, tasks: Iterable[str] | None = None) -> list[Path]:
+    return [shard for path in locate(dataset) for shard in (list_shards(path, tasks) if path.is_dir() else [path])]
+
+
+def scan(
+    dataset: Dataset,
+    columns: Sequence[str] | None = None,
+    tasks: Sequence[str] | None = None,
+    *,
+    damaged: list[DamagedShard] | None = None,
+    coded: bool = False,
+    progress: Progress = silent,
+) -> Iterator[pa.Table]:
+    """The rows in chunks of bounded size. A damaged shard is added to `damaged`, or else named in a warning."""
+    waiting: list[pa.Table] = []
+    rows, shards = 0, shards_of(dataset, tasks)
+    for done, shard in enumerate(shards, 1):
+        try:
+            for table in read_shard(shard, columns, tasks, coded=coded):
+                waiting.append(table)
+                rows += len(table)
+                if rows >= CHUNK_ROWS or len(waiting) >= CHUNK_TABLES:
+                    yield pa.concat_tables(waiting)
+                    waiting, rows = [], 0
+        except DamagedShard as damage:
+            if damaged is None:
+                warnings.warn(f"{damage}; its rows are left out", stacklevel=2)
+            else:
+                damaged.append(damage)
+        progress("Reading shards", done, len(shards))
+    if rows:
+        yield pa.concat_tables(waiting)
+
+
+def read(
+    dataset: Dataset, *, task: str | Sequence[str] | None = None, columns: Sequence[str] | None = None
+) -> pd.DataFrame:
+    """A dataset's records, or only those of some tasks. Without `columns`, each knob gets a column too."""
+    if unknown := [name for name in columns or () if name not in SCHEMA.names]:
+        raise DatasetError(f"records have no column {unknown[0]!r}; they have {', '.join(SCHEMA.names)}")
+    tasks = [task] if isinstance(task, str) else task
+    tables = list(scan(dataset, columns, tasks)) or [SCHEMA.empty_table().select(columns or SCHEMA.names)]
+    records = pa.concat_tables(tables).to_pandas()
+    if columns is not None:
+        return records
+    codes, schedules = pd.factorize(records["schedule"], use_na_sentinel=False)
+    knobs = pd.DataFrame([json.loads(text) if isinstance(text, str) else {} for text in schedules]).convert_dtypes()
+    knobs = knobs.drop(columns=SCHEMA.names, errors="ignore")
+    return pd.concat([records, knobs.iloc[codes].reset_index(drop=True)], axis=1)

@@ -1,0 +1,1 @@
+"""Cost models: their inputs, their training and their scores."""

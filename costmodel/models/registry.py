@@ -1,0 +1,82 @@
+"""Models by name or by folder. Each kind is imported only when asked for, because torch takes seconds to load."""
+
+import importlib
+import json
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from costmodel.models.analytic import Analytic
+from costmodel.models.interface import DESCRIPTION_FILE, FORMAT, CostModel, ModelError, Provenance
+from costmodel.shipped import shipped
+
+CLASSES = {
+    "analytic": ("analytic", "Analytic"),
+    "trees": ("trees", "Trees"),
+    "mlp": ("neural", "Mlp"),
+    "transformer": ("transformer", "Transformer"),
+    "gnn": ("gnn", "Gnn"),
+}
+DEFAULT_MODEL = "transformer"
+SHIPPED_FOR = {"cuda": "gpu", "cpu": "cpu"}
+
+ModelLike = CostModel | str | os.PathLike[str]
+
+
+def model_class(kind: str) -> type[CostModel]:
+    if kind not in CLASSES:
+        raise ModelError(f"unknown model {kind!r}; the models are {', '.join(CLASSES)}")
+    module, name = CLASSES[kind]
+    return getattr(importlib.import_module(f"costmodel.models.{module}"), name)
+
+
+def load_model(model: ModelLike, device_kind: str) -> CostModel:
+    """A saved model's folder, or the name of one shipped for that kind of device."""
+    if isinstance(model, CostModel):
+        return model
+    folder = _folder(model, device_kind)
+    if folder is None:
+        return Analytic()
+    return _restore(folder.resolve(), provenance_of(model, device_kind).id)
+
+
+def provenance_of(model: ModelLike, device_kind: str) -> Provenance:
+    """Without loading any weights."""
+    if isinstance(model, CostModel):
+        return model.provenance
+    folder = _folder(model, device_kind)
+    return Analytic.provenance if folder is None else _describe(folder)["provenance"]
+
+
+def _folder(model: str | os.PathLike[str], device_kind: str) -> Path | None:
+    folder = Path(model).expanduser()
+    if (folder / DESCRIPTION_FILE).is_file():
+        return folder
+    if model in CLASSES:
+        return None if model == "analytic" else shipped("datasets") / "models" / SHIPPED_FOR[device_kind] / str(model)
+    raise ModelError(f"{model} is neither a folder with a {DESCRIPTION_FILE} nor one of {', '.join(CLASSES)}")
+
+
+def _describe(folder: Path) -> dict[str, Any]:
+    try:
+        description = json.loads((folder / DESCRIPTION_FILE).read_bytes())
+        if description["format"] != FORMAT:
+            raise ModelError(
+                f"it has format {description['format']}, and this release reads {FORMAT}; upgrade costmodel"
+            )
+        return {**description, "provenance": Provenance(**description["provenance"])}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ModelError(f"cannot read the model in {folder}: {error}") from None
+
+
+@cache
+def _restore(folder: Path, model_id: str) -> CostModel:
+    """Keyed by the id too, so that a folder which is trained again is read again."""
+    description = _describe(folder)
+    try:
+        model = model_class(description["kind"]).restore(folder, description)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ModelError(f"cannot read the model in {folder}: {error}") from None
+    model.provenance = description["provenance"]
+    return model

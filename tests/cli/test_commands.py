@@ -1,0 +1,199 @@
+import json
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+from hydra.core.hydra_config import HydraConfig
+
+import costmodel
+from costmodel.cli.main import COMMANDS, main
+from tests.support import ROOT, row, store
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, in an empty folder, and returns its status and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["costmodel", *map(str, arguments)])
+        try:
+            main()
+        except SystemExit as exit:
+            return exit.code, "".join(capsys.readouterr())
+        return 0, "".join(capsys.readouterr())
+
+    yield run
+    HydraConfig.instance().cfg = None
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def test_importing_and_help_load_neither_torch_nor_cupy():
+    script = f"""
+import sys, costmodel
+from costmodel.cli.main import main
+for name in {list(COMMANDS)}:
+    sys.argv = ["costmodel", name, "--help"]
+    main()
+[getattr(costmodel, name) for name in costmodel.__all__]
+assert not {{"torch", "cupy"}} & set(sys.modules)
+"""
+    assert (
+        "trials: 32"
+        in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    )
+
+
+def test_the_whole_loop_on_our_kernels(run, tmp_path):
+    (tmp_path / "my tasks.csv").write_text(
+        "Task;Network\n" + "".join(f"linear-{m}x40x50;net{m % 2}\n" for m in range(30, 36))
+    )
+    assert run("collect", "tasks=my tasks.csv", "programs=12", "device=cpu", "out=données (1)")[0] == 0
+    assert run("train", "dataset=données (1)", "model=gnn", "model.epochs=1", "test=net1", "out=model")[0] == 0
+    status, printed = run("evaluate", "dataset=données (1)", "model=model", "out=scores")
+    metrics = read_json(tmp_path / "scores/metrics.json")
+    assert status == 0 and "3 unseen tasks" in printed
+    assert [task["task"] for task in metrics["by_task"]] == read_json(tmp_path / "model/split.json")["test"]
+    assert (tmp_path / "scores/predictions.png").read_bytes().startswith(b"\x89PNG")
+    assert run("tune", "task=linear-30x40x50", "model=model", "trials=3", "device=cpu", "out=tuned")[0] == 0
+    assert read_json(tmp_path / "tuned/result.json")["trials"] == 3
+    assert {path.name for path in (tmp_path / "tuned").iterdir()} == {"result.json", "kernel.c", "search.png"}
+    assert {path.name for path in tmp_path.iterdir()} == {"my tasks.csv", "données (1)", "model", "scores", "tuned"}
+
+
+def test_the_whole_loop_on_a_users_kernel(run, tmp_path):
+    kernel = f"kernel={ROOT / 'examples/transpose.py'}"
+    assert run("collect", kernel, "programs=5", "device=cpu", "out=data")[0] == 0
+    for model in ("trees", "mlp", "transformer", "gnn"):
+        settings = [] if model == "trees" else ["model.epochs=1"]
+        assert run("train", "dataset=data", f"model={model}", *settings, f"out={model}")[0] == 0
+        assert run("evaluate", "dataset=data", f"model={model}")[0] == 0
+    assert run("predict", "programs=data", "device=cpu", "model=mlp", "out=out.parquet")[0] == 0
+    assert pd.read_parquet("out.parquet")["predicted_us"].nunique() > 6
+    assert run("tune", kernel, "model=trees", "trials=1", "device=cpu", "out=tuned")[0] == 0
+    assert read_json(tmp_path / "tuned/transpose-columns300-rows100/result.json")["family"] == "transpose"
+
+
+def test_scoring_a_model_on_its_training_tasks_says_so(run, tmp_path):
+    assert "so this is no test of it" in run("evaluate", "dataset=h100", "model=mlp", "test=vgg-16", "out=.")[1]
+    assert len(read_json(tmp_path / "metrics.json")["tasks_seen_in_training"]) == 5
+
+
+@pytest.fixture
+def programs():
+    """Shuffled, and with 0 where a family has no such knob."""
+    records = costmodel.read("h100", task=["linear-8x2048x1536", "conv2d-b4-14x14x512-o512-f3s1"]).sample(
+        300, random_state=0
+    )
+    knobs = ["bm", "bn", "bk", "stages", "warps_m", "warps_n", "consumers", "cluster", "tma_store", "splits"]
+    return records[["task", "family", "latency_us"]].join(records[knobs].fillna(0))
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda t: t,
+        lambda t: t.rename(columns={"bm": "BM ", "task": "Task"}),
+        lambda t: t.astype({"bn": float, "bk": str, "task": "category"}),
+    ],
+)
+def test_predictions_keep_the_rows_and_their_order(run, programs, resave):
+    resave(programs).to_parquet("in.parquet")
+    assert run("predict", "programs=in.parquet", "device=H100", "model=trees", "out=sub/out.parquet")[0] == 0
+    predicted = pd.read_parquet("sub/out.parquet")
+    pd.testing.assert_frame_equal(predicted.drop(columns="predicted_us"), pd.read_parquet("in.parquet"))
+    assert np.abs(predicted["predicted_us"] / predicted["latency_us"] - 1).mean() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda t: t.drop(columns="family"), "need a column 'family'"),
+        (lambda t: t.drop(columns="splits"), "row 0: a wgmma program needs a value for splits"),
+        (lambda t: t.assign(bm=0), "row 0: bm is 0"),
+        (lambda t: t.assign(family="outer"), "h100 has no kernel family 'outer'"),
+        (lambda t: t.assign(task="softmax"), "'softmax' is not a task name"),
+    ],
+)
+def test_a_bad_table_of_programs_is_named(run, programs, change, cause):
+    change(programs[programs["family"] == "wgmma"]).to_parquet("in.parquet")
+    status, printed = run("predict", "programs=in.parquet", "device=h100", "model=analytic", "out=out.parquet")
+    assert status == 2 and cause in printed
+
+
+@pytest.mark.parametrize("chdir", [[], ["hydra.job.chdir=true"]])
+def test_jobs_of_a_multirun_read_one_dataset_and_write_apart(run, tmp_path, chdir):
+    store(tmp_path / "data/x", [row(index) for index in range(30)])
+    train = ["train", "dataset=data/x", "model=trees", "model.trees=2", *chdir]
+    assert run(*train, "out=single", "hydra.run.dir=elsewhere")[0] == 0
+    assert run(*train, "--multirun", "seed=4,5", "out=models")[0] == 0
+    assert run(*train, "seed=6,7", "out=seed${seed}", "-m")[0] == 0
+    folders = ("single", "models/0", "models/1", "seed6", "seed7")
+    assert [read_json(tmp_path / folder / "model.json")["provenance"]["seed"] for folder in folders] == [0, 4, 5, 6, 7]
+
+
+def test_the_dataset_actions(run, tmp_path):
+    store(tmp_path / "a", [row(0, network="[bold]x")])
+    store(tmp_path / "b", [row(1)])
+    store(tmp_path / "b", [row(1)])
+    assert run("dataset", "validate", "dataset=b")[0] == 2
+    assert run("dataset", "compact", "dataset=b")[0] == run("dataset", "action=validate", "dataset=b")[0] == 0
+    assert "now has 2 records" in run("dataset", "merge", "dataset=[a,b]", "out=c")[1]
+    assert "[bold]x" in run("dataset", "dataset=c")[1]
+    assert run("dataset", "card", "dataset=c")[0] == 0 and "2 records" in (tmp_path / "c/_CARD.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("frobnicate", "unknown command"),
+        ("tune", "say what to work on"),
+        ("tune task=linear-8x8", "not a task name"),
+        ("tune task=linear-8x8x8 trials=-1", "trials is -1"),
+        ("tune task=linear-8x8x8 trials=many", "trials is 'many'"),
+        ("tune task=linear-8x8x8 trails=3", "trails"),
+        ("tune task=linear-8x8x8 trials=1,2", "--multirun"),
+        ("tune linear-8x8x8", "linear-8x8x8"),
+        ("tune task=linear-8x8x8 device=tpu", "unknown device 'tpu'"),
+        ("tune task=linear-8x8x8 search=genetic", "one of guided, random"),
+        ("tune task=linear-8x8x8 model=nowhere", "neither a folder"),
+        ("collect task=linear-8x8x8", "out= is needed"),
+        ("collect network=bert out=d", "unknown network"),
+        ("collect tasks=none.csv out=d", "there is no file"),
+        ("collect task=linear-8x8x8 out=d programs=0", "programs is 0"),
+        ("collect task=linear-8x8x8 out=d shard=1", "must be below shards"),
+        ("collect task=linear-8x8x8 out=/dev/null/d device=cpu", "Not a directory"),
+        ("train dataset=nowhere out=m", "no dataset at"),
+        ("train dataset=. out=m", "no successful measurements"),
+        ("train dataset=h100 model=forest out=m", "trees"),
+        ("train dataset=h100 model=mlp model.epochs=0 out=m", "epochs is 0"),
+        ("predict programs=none.parquet device=h100 out=o.parquet", "there is no file"),
+        ("dataset shuffle dataset=h100", "one of summary"),
+    ],
+)
+def test_bad_input_gets_a_short_message(run, line, cause):
+    status, printed = run(*line.split())
+    assert status == 2 and cause in printed and len(printed.splitlines()) < 15
+
+
+def test_a_wheel_built_from_the_sdist_tunes_from_another_folder(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True, capture_output=True
+    )
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    script = f"""
+import sys; sys.path.insert(0, {str(tmp_path / "site")!r})
+from costmodel.cli.main import main
+from costmodel.shipped import shipped
+assert shipped("datasets").is_relative_to(sys.path[0]) and shipped("conf").is_relative_to(sys.path[0])
+main()
+"""
+    subprocess.run([sys.executable, "-c", script, "tune", "task=linear-16x16x16", "trials=1"], cwd=tmp_path, check=True)
+    assert read_json(tmp_path / "runs/tuning/result.json")["latency_us"] > 0

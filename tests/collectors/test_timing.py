@@ -1,0 +1,148 @@
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pynvml
+import pytest
+
+from collectors.bench import Probe, Replay, measure, time_replays
+from collectors.builder import Builder
+from collectors.collector import Collector, harness_source
+from collectors.cpu.bench import CpuBench
+from collectors.cuda.nvml import ClockReader
+from collectors.measurement import CacheMode, Clocks, Measurement, Status, pooled
+from collectors.workload import Buffer, Workload
+from costmodel.kernels import catalog
+from tests import support
+
+
+def scripted(times, probes=(), clocks=None):
+    """A bench that replays these times. A negative one was stalled."""
+    times, probes = iter(times), iter(probes)
+    return SimpleNamespace(
+        replay=lambda count: [Replay(abs(time := next(times)), time < 0) for _ in range(count)],
+        probe_us=lambda: next(probes, 10),
+        select=lambda *_: None,
+        launch_once=lambda: None,
+        take_error=lambda: 0.0,
+        clocks=lambda: clocks,
+    )
+
+
+@pytest.mark.parametrize(
+    ("times", "probes", "kept", "flags"),
+    [
+        ([5, 5, 5], [], (5, 5, 5), ()),
+        ([-90, -80, 5, 5, 5], [], (5, 5, 5), ()),
+        ([9, 9, 5, 5, 5], [], (9, 9, 5, 5, 5), ()),
+        ([8, 8, 8, 5, 5, 5], [16], (5, 5, 5), ()),
+        ([8] * 9, [16] * 3, (8,) * 9, ("busy",)),
+        ([5] + [-90] * 8, [], (5,), ("stalled",)),
+    ],
+)
+def test_disturbed_replays_are_repeated_or_flagged(times, probes, kept, flags):
+    runs, _, found = time_replays(scripted(times, probes), Probe(1.25, [10]))
+    assert (runs, found) == (kept, flags)
+
+
+def test_a_lasting_slowdown_never_comes_to_look_usual():
+    probe = Probe(1.25, [10])
+    assert all(probe.is_slow(20) for _ in range(1000))
+
+
+@pytest.mark.parametrize(("reason", "flags"), [("power_cap", ()), ("hardware_thermal", ("throttled",))])
+def test_throttling_is_recorded_and_flagged(reason, flags):
+    clocks = Clocks(1200, 2619, (reason,))
+    result = measure(scripted([5] * 3, clocks=clocks), Probe(1.25, [10]), None, None, 1e-3, lambda: None)
+    assert (result.clocks, result.flags) == (clocks, flags)
+
+
+def test_nvml_readings_are_decoded(monkeypatch):
+    answers = {
+        "nvmlInit": lambda: None,
+        "nvmlSystemGetDriverVersion": lambda: "580.1",
+        "nvmlDeviceGetHandleByUUID": {"GPU-1": "handle"}.get,
+        "nvmlDeviceGetClockInfo": lambda handle, clock: {pynvml.NVML_CLOCK_SM: 1755, pynvml.NVML_CLOCK_MEM: 2619}[
+            clock
+        ],
+        "nvmlDeviceGetCurrentClocksEventReasons": lambda handle: (
+            pynvml.nvmlClocksEventReasonGpuIdle
+            | pynvml.nvmlClocksEventReasonSwPowerCap
+            | pynvml.nvmlClocksEventReasonHwThermalSlowdown
+        ),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, name, answer)
+    assert ClockReader("GPU-1").read() == Clocks(1755, 2619, ("power_cap", "hardware_thermal"))
+
+
+def test_pooling_prefers_failures_then_sound_timings():
+    sound, doubted = (
+        Measurement(status=Status.OK, runs_us=(1, 2)),
+        Measurement(status=Status.OK, runs_us=(9,), flags=("busy",)),
+    )
+    assert pooled([doubted, sound, sound]) == replace(sound, runs_us=(1, 2, 1, 2))
+    assert pooled([sound, Measurement(status=Status.CRASHED)]).status == "crashed"
+
+
+def test_a_stopped_process_does_not_count_as_the_kernels_time(collector):
+    # The worker is really stopped for 0.3 s in each of its first two replays, which would decide a median of three.
+    stop = """static int calls; calls++;
+      if (calls == 2 || calls == 10) { char line[99]; sprintf(line, "kill -STOP %d; sleep 0.3; kill -CONT %d", getpid(), getpid());
+        if (system(line)) abort(); }"""
+    (result,) = support.measure(
+        collector, support.doubling([stop], prelude="#include <stdio.h>\n#include <stdlib.h>\n#include <unistd.h>")
+    )
+    assert max(result.runs_us) < 300_000 / 8
+
+
+def test_a_rival_for_every_core_gets_the_row_flagged(collector, cpu):
+    task = support.doubling(["for (volatile int i = 0; i < 3000000; i++) {}"])
+    rivals = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3 * cpu.device.units)]
+    try:
+        (result,) = support.measure(collector, task)
+    finally:
+        for rival in rivals:
+            rival.kill()
+            rival.wait()
+    assert result.status == "ok" and "stalled" in result.flags
+
+
+@pytest.mark.parametrize(("cache", "copies"), [(CacheMode.COLD, 4), (CacheMode.WARM, 1)])
+def test_only_cold_replays_empty_the_cache_and_change_tensors(cpu, cache, copies):
+    data = np.zeros(1 << 20, np.float32)
+    buffers = Buffer(dtype=data.dtype, initial=data), Buffer(dtype=data.dtype, expected=data)
+    bench = CpuBench(cpu, Builder().require(harness_source(cpu.device)))
+    bench.load(Workload(buffers=buffers, tolerance=0, launches=4), cache)
+    task = support.doubling([""])
+    program = catalog.program(task, catalog.space(task, cpu.device)[0], cpu.device)
+    bench.select(Builder().require(program.source), program.launch)
+    evicted = []
+    bench._harness = SimpleNamespace(replay_us=lambda *arguments: evicted.append(arguments[4]) or 1.0)
+    bench.replay(3)
+    assert len({packed[0] for packed in bench._packed}) == copies
+    assert min(evicted) > cpu.device.l2_bytes if cache is CacheMode.COLD else evicted == [0] * 4
+
+
+def test_a_job_waits_while_another_holds_the_device(cpu):
+    holder = "import sys; from pathlib import Path; from collectors.files import locked\nwith locked(Path(sys.argv[1])): print(flush=True); input()"
+    results = []
+
+    def measure_one():
+        with Collector(cpu) as collector:
+            results.extend(support.measure(collector, support.doubling([""])))
+
+    with subprocess.Popen(
+        [sys.executable, "-c", holder, cpu.lock_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as other:
+        other.stdout.readline()
+        waiting = threading.Thread(target=measure_one)
+        waiting.start()
+        waiting.join(2)
+        held_back = not results
+        other.kill()
+    waiting.join()
+    assert held_back and results[0].status == "ok"

@@ -1,0 +1,50 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from collectors.collector import Collector
+from collectors.targets import find_targets
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    if marks & {"gpu", "hopper"}:
+        device = find_targets()[0].device
+        if device.kind != "cuda" or ("hopper" in marks and device.capability != 90):
+            pytest.skip("needs a Hopper GPU" if "hopper" in marks else "needs a GPU")
+    if "slurm" in marks and not (
+        os.environ.get("COSTMODEL_TEST_SLURM") and shutil.which("sinfo") and subprocess.run(["sinfo"]).returncode == 0
+    ):
+        pytest.skip("needs a Slurm cluster, and COSTMODEL_TEST_SLURM=1 to allow jobs on it")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COSTMODEL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    return find_targets("cpu")[0]
+
+
+@pytest.fixture
+def collector(cpu):
+    with Collector(cpu) as opened:
+        yield opened
+
+
+@pytest.fixture
+def gpu_collector():
+    with Collector(find_targets("cuda")[0]) as opened:
+        yield opened

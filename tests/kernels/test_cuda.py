@@ -1,0 +1,148 @@
+import hashlib
+import random
+import struct
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import costmodel
+from collectors.builder import Binary, Builder
+from collectors.collector import harness_source
+from collectors.cuda import driver
+from collectors.program import TensorMap
+from costmodel.kernels import catalog
+from costmodel.kernels.family import device_code
+from costmodel.kernels.schedule import Schedule
+from tests.support import A100, H100, T4, gpu, measure
+
+DEVICES = [T4, A100, gpu("rtx-4090", "sm_89", 128, 99), H100, gpu("b200", "sm_100", 148, 227)]
+RAGGED = [
+    "linear-1x128x1",
+    "linear-197x1000x264",
+    "linear-33x7x129",
+    "conv2d-b2-15x9x64-o72-f3s2",
+    "conv2d-b1-30x30x3-o10-f7s2",
+]
+
+
+VERSIONED = {
+    **{name: ("cuda/common.cuh", f"cuda/{name}.cu") for name in ("mma", "wgmma", "simt")},
+    **{name: ("cpu/common.h", f"cpu/{name}.c") for name in ("outer", "dot")},
+}
+DIGESTS = {'mma': '939699207f6ef2ff', 'wgmma': '7f180549d5ce0337', 'simt': '4eabe5498306130e', 'outer': '115cbe89c575bf71', 'dot': 'b373d9479ea0548a'}
+
+
+def families(name, dtype, device):
+    return {schedule.family for schedule in catalog.space(costmodel.task(name, dtype), device)}
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.arch)
+def test_every_family_compiles_for_every_architecture(device):
+    sources = [harness_source(device)]
+    for name in ("linear-256x256x256", "conv2d-b1-14x14x64-o64-f3s1"):
+        for dtype in ("float16", "float32"):
+            task = costmodel.task(name, dtype)
+            for family in catalog.FAMILIES.values():
+                space = family.space(task, device)
+                picks = random.Random(device.arch).sample(space, min(len(space), 3 if device is H100 else 1))
+                sources += [family.program(task, schedule, device).source for schedule in picks]
+    for built in Builder().build(sources).values():
+        assert isinstance(built, Binary), built.message
+        assert built.report.registers > 0
+
+
+def test_version_1_is_the_code_that_was_timed():
+    """A change to these files needs a new family version, or a knob whose default gives the old code."""
+    digests = {name: hashlib.sha256(device_code(*files).encode()).hexdigest()[:16] for name, files in VERSIONED.items()}
+    assert digests == DIGESTS
+    assert {family.version for family in catalog.FAMILIES.values()} == {1}
+
+
+def test_the_space_holds_every_recorded_program():
+    for name, size in (("conv2d-b1-14x14x256-o256-f3s1", 3324), ("conv2d-b1-14x14x256-o1024-f1s1", 1418)):
+        space = catalog.space(costmodel.task(name, "float16"), H100)
+        records = costmodel.read("h100", task=name)
+        assert len(space) == size
+        assert set(map(Schedule.from_json, records["family"], records["schedule"])) <= set(space)
+
+
+def test_a_task_gets_the_best_families_that_can_run_it():
+    assert families("linear-64x64x64", "float16", H100) == {"mma", "wgmma"}
+    assert families("linear-64x64x64", "float16", A100) == {"mma"}
+    assert families("linear-64x66x64", "float16", H100) == {"mma"}
+    assert families("conv2d-b1-8x8x32-o64-f3s1", "float16", H100) == {"mma"}
+    assert families("conv2d-b1-32x32x64-o64-f16s16p0", "float16", H100) == {"mma"}
+    assert families("linear-64x64x64", "float16", T4) == {"simt"}
+    assert families("linear-64x64x64", "float32", H100) == {"simt"}
+    assert families("linear-64x65x64", "float16", H100) == {"simt"}
+    assert families("conv2d-b1-8x8x3-o64-f4s1", "float16", H100) == {"simt"}
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.arch)
+@pytest.mark.parametrize("name", RAGGED)
+def test_every_program_fits_the_device(device, name):
+    task = costmodel.task(name, "float16")
+    for schedule in catalog.space(task, device):
+        launch = catalog.program(task, schedule, device).launch
+        assert launch.shared_bytes <= device.block_shared_bytes and launch.block[0] <= 1024
+        assert schedule["splits"] <= task.mnk[2]
+
+
+def test_a_wgmma_launch_is_that_of_the_recorded_sweeps():
+    schedule = Schedule.of("wgmma", bm=128, bn=96, bk=64, stages=4, consumers=2, cluster=2, tma_store=1, splits=2)
+    launch = catalog.program(costmodel.task("conv2d-b1-56x56x128-o128-f3s2", "float16"), schedule, H100).launch
+    assert (launch.grid, launch.block, launch.shared_bytes, launch.persistent) == ((32,), (288,), 140368, True)
+    assert launch.arguments[:3] == (
+        TensorMap(0, (1, 56, 56, 128), 64, 128, (3, 2, 1)),
+        TensorMap(1, (128, 1152), 64, 48),
+        TensorMap(2, (784, 128), 32, 16),
+    )
+    assert launch.arguments[4].size_bytes == 32 * 128 * 96 * 4
+    assert struct.unpack("12i", launch.arguments[6].raw) == (784, 128, 1152, 2, 56, 56, 128, 28, 28, 3, 2, 1)
+
+
+def test_an_im2col_descriptor_lists_axes_from_the_innermost(monkeypatch):
+    calls, descriptor = [], np.zeros(128, np.uint8)
+
+    def encode(*arguments):
+        calls.append([list(map(int, value)) if isinstance(value, list) else value for value in arguments])
+        return driver.cu.CUresult.CUDA_SUCCESS, SimpleNamespace(getPtr=lambda: descriptor.ctypes.data)
+
+    monkeypatch.setattr(driver.cu, "cuTensorMapEncodeIm2col", encode)
+    assert len(driver.encode_tensor_map(TensorMap(0, (2, 9, 7, 64), 64, 128, (3, 2, 1)), 4096)) == 128
+    assert calls[0][1:10] == [4, 4096, [64, 7, 9, 2], [128, 896, 8064], [-1, -1], [-1, -1], 64, 128, [1, 2, 2, 1]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("name", [*RAGGED, "linear-64x64x32768"])
+def test_sampled_programs_are_right_on_the_gpu(gpu_collector, name, dtype):
+    task = costmodel.task(name, dtype)
+    results = measure(
+        gpu_collector, task, random.Random(0).sample(catalog.space(task, gpu_collector.target.device), 24)
+    )
+    assert [result.message for result in results if result.status != "ok"] == []
+
+
+@pytest.mark.gpu
+def test_a_gpu_kernel_takes_each_library():
+    import cupy
+    import torch
+
+    kernel = costmodel.tune("linear-33x72x520", trials=4).kernel
+    x, w = np.ones((33, 521), np.float16), np.ones((72, 520), np.float16)
+    assert (kernel(x[:, 1:], w) == 520).all()
+    assert (kernel(cupy.asarray(x)[:, 1:], cupy.asarray(w)).get() == 520).all()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert (kernel(torch.from_numpy(x).cuda()[:, 1:], torch.from_numpy(w).cuda()) == 520).all()
+    with pytest.raises(ValueError, match="on device cpu"):
+        kernel(torch.from_numpy(x[:, 1:]), torch.from_numpy(w))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("device", ["cuda:0", "cuda:0/32sm"])
+def test_timings_agree_with_the_recorded_ones(device):
+    result = costmodel.tune("linear-1024x3072x768", trials=8, device=device)
+    recorded = costmodel.read("h200-32sm" if "/" in device else "h200", task=result.task.name)
+    assert result.latency_us == pytest.approx(recorded["latency_us"].min(), rel=0.3)

@@ -1,0 +1,87 @@
+import runpy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import costmodel
+from costmodel.kernels import catalog
+from tests.support import H100, ROOT, measure
+
+TRANSPOSE = runpy.run_path(str(ROOT / "examples/transpose.py"))["transpose"]
+TOTAL = runpy.run_path(str(ROOT / "examples/total.py"))["total"]
+
+
+def test_constraints_see_knobs_and_sizes(cpu):
+    space = catalog.space(TRANSPOSE.task(rows=10, columns=9), cpu.device)
+    assert len(space) == 20 and {schedule["TILE_ROWS"] for schedule in space} == {1, 8}
+
+
+def test_an_edited_source_is_another_version():
+    assert replace(TRANSPOSE, source=TRANSPOSE.source + " ").version != TRANSPOSE.version
+    assert replace(TRANSPOSE, knobs={"PARALLEL": [0]}).version == TRANSPOSE.version
+
+
+def test_an_operand_is_updated_in_place_once_a_call():
+    twice = costmodel.CustomKernel(
+        name="twice",
+        language="c",
+        source="void twice(int* x, int n) { for (TYPE i = 0; i < n; i++) x[i] *= 2; }",
+        knobs={"TYPE": ["int", "long"]},
+        arguments=lambda random, n: [costmodel.InOut(random.integers(9, size=n, dtype=np.int32)), np.int32(n)],
+        reference=lambda x, n: 2 * x,
+    )
+    result = costmodel.tune(twice.task(n=3), device="cpu")
+    assert [trial.status for trial in result.history] == ["ok", "ok"]
+    x = np.ones(6, np.int32)
+    result.kernel(x[::2])
+    assert x.tolist() == [2, 1, 2, 1, 2, 1]
+
+
+def test_a_reference_that_changes_its_inputs_does_no_harm(collector):
+    def reference(x, rows, columns):
+        answer = x.T.copy()
+        x[:] = 0
+        return answer
+
+    task = replace(TRANSPOSE, reference=reference).task(rows=4, columns=5)
+    assert measure(collector, task, catalog.space(task, collector.target.device)[:1])[0].status == "ok"
+
+
+@pytest.mark.parametrize("batch", [65_535, 65_536, 70_000])
+def test_a_grid_past_cudas_limit_is_refused_up_front(batch):
+    task = replace(TOTAL, grid=lambda p: (1, 1, p.n)).task(n=batch)
+    if batch == 65_535:
+        assert len(catalog.space(task, H100)) == 16
+    else:
+        with pytest.raises(costmodel.TaskError, match=rf"grid of \(1, 1, {batch}\), past CUDA's limit"):
+            catalog.space(task, H100)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"name": "f(); int g"}, "not a C identifier"),
+        ({"name": "mma"}, "built-in"),
+        ({"knobs": {"A\n#include <x>": [1]}}, "not a C identifier"),
+        ({"knobs": {"A": ["1\nint x;"]}}, "neither a number nor a C identifier"),
+        ({"knobs": {"A": []}}, "needs a list of values"),
+        ({"knobs": {"A": 4}}, "needs a list of values"),
+        ({"knobs": {"A": [1, "one"]}}, "mixes numbers and words"),
+        ({"knobs": {f"K{i}": range(10) for i in range(7)}}, "10,000,000 combinations"),
+        ({"knobs": {"rows": [1]}}, "both a size and a knob"),
+        ({"language": "cuda"}, "needs grid= and block="),
+        ({"constraints": [lambda p: False]}, "no combination of knobs"),
+        ({"constraints": [lambda p: p.TILE]}, "no knob or size TILE"),
+        ({"arguments": lambda random, size: []}, "do not suit transpose"),
+        ({"arguments": lambda random, rows, columns: [np.ones(3)]}, "no Output or InOut"),
+        ({"arguments": lambda random, rows, columns: [costmodel.Output(3), rows]}, r"argument 1 is a int.*np.int32"),
+        ({"arguments": lambda random, rows, columns: [costmodel.Output(2**45)]}, "GiB to be checked"),
+        ({"reference": lambda x, rows, columns: x}, r"returns shape \(4, 5\) for an argument of shape \(5, 4\)"),
+        ({"reference": lambda x, rows, columns: None}, "returns nothing"),
+        ({"reference": lambda x, rows, columns: x.T * np.nan}, "NaN or infinity"),
+    ],
+)
+def test_a_faulty_definition_is_named(changes, cause):
+    with pytest.raises((costmodel.TaskError, costmodel.DeviceError), match=cause):
+        costmodel.tune(replace(TRANSPOSE, **changes).task(rows=4, columns=5), trials=1, device="cpu")

@@ -1,0 +1,111 @@
+"""The CUDA path from job to callable, with CuPy replaced by a stand-in that runs the source on the host."""
+
+import random
+import runpy
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import costmodel
+from collectors.builder import Builder
+from collectors.collector import Collector
+from collectors.device import Target
+from collectors.job import Job
+from costmodel.kernels import catalog
+from costmodel.kernels.schedule import Schedule
+from costmodel.search.runners import LiveRunner
+from costmodel.search.sampling import SampledTask
+from costmodel.search.tuning import Tuner
+from tests.support import ROOT, T4, measure
+
+TARGET = Target(device=replace(T4, units=1), hardware="emulated-0", driver="none")
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    folder = str(ROOT / "tests/emulated_gpu")
+    monkeypatch.setenv("PYTHONPATH", folder)
+    monkeypatch.syspath_prepend(folder)
+    compile_only = Builder._compile
+
+    def compile_and_keep_source(self, child, source):
+        built = compile_only(self, child, source)
+        Path(built.path).with_suffix(".cu").write_text(source.text)
+        return built
+
+    monkeypatch.setattr(Builder, "_compile", compile_and_keep_source)
+    users = ("cupy", "collectors.cuda.launcher", "collectors.cuda.memory", "costmodel.kernels.cuda.backend")
+    real = {name: sys.modules.pop(name) for name in users if name in sys.modules}
+    with Collector(TARGET) as collector:
+        yield collector
+    for name in users:
+        sys.modules.pop(name, None)
+    sys.modules.update(real)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["linear-1x1x1", "linear-1x128x1", "linear-131x67x259", "linear-300x5x70"],
+        ["conv2d-b2-9x7x3-o5-f3s2", "conv2d-b1-6x11x17-o33-f4s1p3", "conv2d-b3-1x1x1-o1-f1s3p2"],
+    ],
+)
+def test_cuda_core_kernels_match_the_reference(emulated, names, dtype):
+    kernels = random.Random(names[0] + dtype).sample(catalog.space(costmodel.task("linear-1x1x1", dtype), T4), 2)
+    for name in names:
+        task = costmodel.task(name, dtype)
+        schedules = [s for s in catalog.space(task, T4) if Schedule.of("simt", **{**s, "splits": 1}) in kernels]
+        assert {result.status for result in measure(emulated, task, schedules)} == {"ok"}
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "status"),
+    [
+        ("if (m < p.M && n < p.N)", "if (m < p.M - 1 && n < p.N)", "wrong_result"),
+        ("    __syncthreads();\n", "", "wrong_result"),
+        ("k < p.K && row < BN && n0 + row < p.N", "k < p.K", "crashed"),
+    ],
+)
+def test_a_broken_kernel_fails_and_the_next_passes(emulated, right, wrong, status):
+    task = costmodel.task("linear-9x9x40", "float32")
+    program = catalog.program(task, catalog.space(task, T4)[0], T4)
+    assert right in program.source.text
+    broken = replace(program, source=replace(program.source, text=program.source.text.replace(right, wrong)))
+    refused = replace(program, launch=replace(program.launch, block=(2048,)))
+    results = emulated.measure(catalog.workload(task, T4), [program, broken, program, refused, program])
+    assert [result.status for result in results] == ["ok", status, "ok", "launch_error", "ok"]
+
+
+def test_a_tuned_kernel_takes_numpy_and_cupy_arrays_on_any_stream(emulated):
+    import cupy
+
+    kernel = Tuner(trials=0).tune(costmodel.task("linear-5x7x100"), LiveRunner(emulated)).kernel
+    x, w = np.ones((100, 5), np.float16).T, np.ones((7, 200), np.float16)[:, ::2]
+    assert np.array_equal(kernel(x, w), np.full((5, 7), 100, np.float16))
+    with cupy.cuda.Stream():
+        y = kernel(cupy.ndarray(x.copy()), cupy.ndarray(w.copy()))
+        assert isinstance(y, cupy.ndarray) and (y.get() == 100).all()
+
+
+def test_the_cuda_example_clears_its_accumulator(emulated):
+    task = runpy.run_path(str(ROOT / "examples/total.py"))["total"].task(n=120)
+    kernel = Tuner(trials=2).tune(task, LiveRunner(emulated)).kernel
+    assert [kernel(np.ones(120, np.float32))[0] for _ in range(2)] == [120, 120]
+
+
+def test_two_gpus_share_a_job_and_measure_nothing_twice(emulated, tmp_path):
+    kernel = replace(
+        runpy.run_path(str(ROOT / "examples/total.py"))["total"], knobs={"THREADS": [32], "PER_THREAD": [1, 4]}
+    )
+    assignments = [SampledTask(task=kernel.task(n=n)) for n in range(100, 110)]
+    measure(emulated, assignments[0].task)  # the stand-in's own compilation is not safe from two processes
+    targets = [replace(TARGET, hardware=f"emulated-{i}", ordinal=i, driver=f"worker {i}") for i in range(2)]
+    assert Job(assignments, targets, tmp_path).run().statuses == {"ok": 20}
+    records = costmodel.read(tmp_path)
+    assert len(records.drop_duplicates(["task", "schedule"])) == len(records) == 20
+    assert set(records["driver"]) == {"worker 0", "worker 1"}
+    assert set(records["timing"]) == {"cuda-graph"}
