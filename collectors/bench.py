@@ -1,6 +1,7 @@
 """How one program is checked and timed, whatever the device."""
 
 import statistics
+import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -66,9 +67,10 @@ class Probe:
 
 
 def measure(
-    bench: Bench, probe: Probe, binary: Binary, launch: Launch, tolerance: float, heartbeat: Callable[[], None]
+    bench: Bench, probe: Probe, binary: Binary, launch: Launch, tolerance: float, heartbeat: Callable[[float], None]
 ) -> Measurement:
-    """`heartbeat` is called between the first launch and the timed ones, which have a longer deadline."""
+    """`heartbeat` hears how many seconds the checked launch took, before the timed ones start."""
+    start = time.perf_counter()
     try:
         resident_blocks = bench.select(binary, launch)
         bench.launch_once()
@@ -76,7 +78,7 @@ def measure(
         return Measurement(status=Status.LAUNCH_ERROR, message=str(refusal))
     error = bench.take_error()
     if error <= tolerance:
-        heartbeat()
+        heartbeat(time.perf_counter() - start)
         runs_us, probe_us, flags = time_replays(bench, probe)
         error = max(error, bench.take_error())  # races, and state left by an earlier launch, show only now
     if error > tolerance:

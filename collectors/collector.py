@@ -1,7 +1,7 @@
 """Builds programs and has a worker measure them. A faulty program costs its own result and nothing else."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,12 +17,13 @@ from collectors.files import locked
 from collectors.measurement import CacheMode, Measurement, Status
 from collectors.program import Launch, Program, Source
 from collectors.progress import Progress, silent
-from collectors.worker import CHECKED, Load, Start
+from collectors.worker import Load, Start
 from collectors.workload import Workload
 
 # A GPU is kept fed. On a CPU the parent's own work would disturb the timing, so the two take turns.
 IN_FLIGHT = {"cuda": 8, "cpu": 1}
 WORKER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_PROC_BIND": "true", "OMP_DYNAMIC": "false"}
+PATIENCE = 4  # how much slower than the checked launch the timed ones may be
 CHECK_BYTES_PER_S = 100e6  # checking and restoring outputs is not the program's time
 
 
@@ -45,11 +46,11 @@ class Collector:
     def __init__(self, target: Target, settings: Settings | None = None) -> None:
         self.target, self.settings = target, settings or Settings()
         self._builder = Builder(self.settings.build_limit_s)
-        self.seconds: Counter[str] = Counter()  # wall time by phase
+        self.seconds: defaultdict[str, float] = defaultdict(float)  # wall time by phase
         self._harness = Builder().require(harness_source(target.device))
         self._worker: Child | None = None
         self._loaded: Workload | None = None
-        self._fresh = False  # no program has run since the workload was loaded
+        self._unused = False  # the worker has run no program yet
         self._usual_probe_us = float("inf")
         self._holds_device = False
 
@@ -108,6 +109,7 @@ class Collector:
 
     def _run(self, workload: Workload, programs: list[tuple[Binary, Launch]]) -> Iterator[Measurement]:
         done = sent = 0
+        doubt: str | None = None
         while done < len(programs):
             worker = self._worker_with(workload)
             while sent < min(len(programs), done + IN_FLIGHT[self.target.device.kind]):
@@ -115,17 +117,19 @@ class Collector:
                 sent += 1
             with self.phase("measuring"):
                 result = self._await(worker, workload)
-            was_fresh, self._fresh = self._fresh, False
-            if result.status is not Status.OK:
-                self._loaded = None
-                if result.status in (Status.CRASHED, Status.RUN_TIMEOUT):
-                    self.close()
-                # An earlier program may have damaged memory unnoticed, so only a failure on fresh buffers counts.
-                if not was_fresh and result.status in (Status.CRASHED, Status.WRONG_RESULT):
-                    sent = done
+            was_unused, self._unused = self._unused, False
+            if result.status is Status.LAUNCH_ERROR:
+                self._loaded, sent = None, done + 1
+            elif result.status is not Status.OK:
+                self.close()
+                # An earlier program may have done damage unnoticed, so only a failure in a new worker counts.
+                if not was_unused:
+                    doubt, sent = f"passed in a new worker, after a first try ended as {result.status}", done
                     continue
                 sent = done + 1
-            done += 1
+            elif doubt:
+                result = replace(result, message=doubt)
+            done, doubt = done + 1, None
             yield result
 
     def _await(self, worker: Child, workload: Workload) -> Measurement:
@@ -133,8 +137,8 @@ class Collector:
         launch_s = limit_s + sum(buffer.size_bytes for buffer in workload.buffers) / CHECK_BYTES_PER_S
         try:
             answer = worker.receive(launch_s)
-            if answer == CHECKED:
-                answer = worker.receive(launch_s * (workload.launches + 1) * MOST_REPLAYS)
+            if isinstance(answer, float):  # what the checked launch took, from which the timed ones get their limit
+                answer = worker.receive(launch_s + PATIENCE * answer * (workload.launches + 1) * MOST_REPLAYS)
         except TimeoutError:
             return Measurement(status=Status.RUN_TIMEOUT, message=f"a launch took more than {limit_s:g} s")
         except ChildDied as death:
@@ -151,7 +155,7 @@ class Collector:
                 except (ChildDied, TimeoutError):  # of damage that an earlier program did
                     self.close()
             try:
-                self._worker = Child("collectors.worker", WORKER_ENVIRONMENT)
+                self._worker, self._unused = Child("collectors.worker", WORKER_ENVIRONMENT), True
                 self._worker.send(Start(self.target, self._harness, self._usual_probe_us))
                 self._usual_probe_us = self._worker.receive(START_LIMIT_S)
                 return self._load(self._worker, workload)
@@ -162,7 +166,7 @@ class Collector:
         worker.send(Load(workload, self.settings.cache))
         if refusal := worker.receive(START_LIMIT_S):
             raise TooLarge(refusal)
-        self._loaded, self._fresh = workload, True
+        self._loaded = workload
         return worker
 
     @contextmanager

@@ -39,7 +39,7 @@ class Report:
     skipped: dict[str, str] = field(default_factory=dict)  # task: why it could not be loaded
     wall_s: float = 0
     kernel_s: float = 0  # in the timed launches that were kept
-    phase_s: Counter[str] = field(default_factory=Counter)  # summed over devices
+    phase_s: dict[str, float] = field(default_factory=dict)  # summed over devices
 
 
 @dataclass
@@ -93,7 +93,8 @@ class Job:
                     self._tasks_done += 1
                 self._advance("Tasks", self._tasks_done, len(self.assignments) * self.repeats * len(self.targets))
             with self._counting:
-                self._report.phase_s += collector.seconds
+                for phase, seconds in collector.seconds.items():
+                    self._report.phase_s[phase] = self._report.phase_s.get(phase, 0) + seconds
 
     def _work(self, collector: Collector) -> Iterator[Work]:
         device = collector.target.device

@@ -94,11 +94,9 @@ def _rows_of_tasks(file: pq.ParquetFile, group: int, tasks: set[str]) -> pa.Chun
 
 
 def write_shard(path: Path, tables: Iterable[pa.Table], level: int = 3) -> None:
+    options = {"compression": "zstd", "compression_level": level, "write_page_checksum": True}
     try:
-        with (
-            replacing(path) as temporary,
-            pq.ParquetWriter(temporary, SCHEMA, compression="zstd", compression_level=level, write_page_checksum=True) as file,
-        ):  # fmt: skip
+        with replacing(path) as temporary, pq.ParquetWriter(temporary, SCHEMA, **options) as file:
             for table in tables:
                 file.write_table(table, ROW_GROUP_ROWS)
     except OSError as error:

@@ -12,7 +12,6 @@ from collectors.measurement import CacheMode, Measurement, Status
 from collectors.workload import Workload
 
 CALIBRATION_PROBES = 33
-CHECKED = "checked"
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,8 @@ def serve(connection: Connection) -> None:
                 connection.send(None)
         elif tolerance is not None:
             try:
-                result = measure(bench, probe, *message, tolerance, lambda: connection.send(CHECKED))
+                binary, launch = message
+                result = measure(bench, probe, binary, launch, tolerance, connection.send)
             except bench.faults as fault:
                 connection.send(Measurement(status=Status.CRASHED, message=str(fault)))
                 os._exit(1)  # the context is lost, and tidying up in it can hang

@@ -52,7 +52,8 @@ def doubling(bodies, n=1000, prelude=""):
     return costmodel.CustomKernel(
         name="doubling",
         language="c",
-        source=f"{prelude}\nvoid doubling(float* x, float* y, int n) {{\nfor (int i = 0; i < n; i++) y[i] = 2 * x[i];\n{cases}}}",
+        source=f"{prelude}\nvoid doubling(float* x, float* y, int n) {{\n"
+        f"for (int i = 0; i < n; i++) y[i] = 2 * x[i];\n{cases}}}",
         knobs={"CASE": range(len(bodies))},
         arguments=lambda random, n: [random.standard_normal(n, np.float32), costmodel.Output(n), np.int32(n)],
         reference=lambda x, n: 2 * x,

@@ -49,10 +49,10 @@ def main(runs: Path) -> None:
     model.save(folder / "model")
 
     print(
-        f"{model.provenance.note}\n\n3. Tuning each layer in {TRIALS} trials, and timing it in turns with the libraries",
+        f"{model.provenance.note}\n\n3. Tuning each layer in {TRIALS} trials, and timing it beside the libraries",
         flush=True,
     )
-    rows = []
+    rows: list[dict[str, object]] = []
     with Collector(target) as collector, progress_bars() as progress:
         for assignment in assignments:
             progress("Layers", len(rows), len(assignments))

@@ -27,15 +27,14 @@ def main() -> None:
     if name in ("-h", "--help"):
         lines = "".join(f"  {command:<10}{purpose}\n" for command, purpose in COMMANDS.items())
         print(
-            f"usage: costmodel COMMAND [option=value ...] [--multirun]\n\n{lines}\n`costmodel COMMAND --help` lists the options."
+            f"usage: costmodel COMMAND [option=value ...] [--multirun]\n\n{lines}\n"
+            "`costmodel COMMAND --help` lists the options."
         )
     elif name not in COMMANDS:
         _fail(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
     elif {"-h", "--help"} & set(arguments):
         options = (shipped("conf") / name / "config.yaml").read_text().partition("\n\n")[2]
-        print(
-            f"costmodel {name}: {COMMANDS[name]}.\n\nOptions and their defaults, to be set as option=value:\n\n{options}"
-        )
+        print(f"costmodel {name}: {COMMANDS[name]}.\n\nSet these as option=value:\n\n{options}")
     else:
         _run_reporting(name, arguments)
 
@@ -65,7 +64,11 @@ def _run(name: str, arguments: list[str]) -> None:
 
     if name == "dataset" and arguments and arguments[0].isalpha():
         arguments = [f"action={arguments[0]}", *arguments[1:]]
-    sys.argv = [f"costmodel {name}", *map(_quoted_if_needed, arguments)]
+    if any(argument.startswith("--e") for argument in arguments):
+        _fail("Hydra's --experimental-rerun loads a pickle, and is not offered")
+    # Hydra wants its overrides together, and users put --multirun anywhere.
+    ordered = sorted(arguments, key=lambda argument: argument.startswith("-") or "=" not in argument)
+    sys.argv = [f"costmodel {name}", *map(_quoted_if_needed, ordered)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a traceback
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that waiting rows are saved
     ConfigStore.instance().store("shared", OmegaConf.load(shipped("conf") / "shared.yaml"), package="_global_")

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from costmodel.models.experiments import Evaluation
 from costmodel.models.metrics import Scored, top_k
@@ -21,9 +22,8 @@ def plot_predictions(evaluation: Evaluation, path: Path) -> None:
         points = np.hstack(
             [[s.group.latency_us, s.predicted_us] for s in evaluation.scored if s.group.device.name == device]
         )
-        axes.scatter(
-            *points[:, :: -(-points.shape[1] // MOST_POINTS)], s=4, alpha=0.4, linewidths=0, label=_plain(device)
-        )
+        measured, predicted = points[:, :: -(-points.shape[1] // MOST_POINTS)]
+        axes.scatter(measured, predicted, s=4, alpha=0.4, linewidths=0, label=_plain(device))
     axes.set(xscale="log", yscale="log")
     axes.plot(*[axes.get_xlim()] * 2, color="black", linewidth=0.6, scalex=False, scaley=False)
     axes.legend(markerscale=4)
@@ -54,7 +54,7 @@ def plot_search(result: TuneResult, path: Path) -> None:
     axes.scatter(trials, times, s=14, color="grey", label="each trial")
     axes.step(trials, np.fmin.accumulate(times), where="post", label="best so far")
     axes.set_ylim(bottom=0)
-    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend()
     figure.savefig(path)
 

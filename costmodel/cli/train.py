@@ -32,7 +32,5 @@ def run(options: Options) -> None:
         )
     model.save(out)
     write_text(out / "split.json", json.dumps(asdict(split), indent=1) + "\n")
-    print(
-        f"Tasks: {len(split.train)} to train on, {len(split.validation)} to validate on, {len(split.test)} kept for a test."
-    )
+    print(f"Tasks: {len(split.train)} training, {len(split.validation)} validation, {len(split.test)} test.")
     print(f"{model.provenance.note} Saved the {kind} model in {out}")

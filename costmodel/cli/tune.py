@@ -22,7 +22,8 @@ def run(options: Options) -> None:
         seed=options.whole("seed"),
         reuse=options.switch("reuse"),
     )
-    dataset, rows = options.dataset() if options.given("dataset") else None, []
+    dataset = options.dataset() if options.given("dataset") else None
+    rows: list[dict[str, object]] = []
     with open_runner(options.text("device"), options.settings(), dataset) as runner, progress_bars() as progress:
         tasks = list(dict.fromkeys(catalog.on_device(task, runner.device) for task, _ in listed))
         several_dtypes = len({task.dtype for task in tasks}) > 1

@@ -38,7 +38,7 @@ class ReplayRunner:
         devices = recorded_devices(self._dataset)
         if device not in devices:
             raise DeviceError(
-                f"unknown device {device!r}; use auto, cpu or cuda to measure here, or replay one of {', '.join(devices)}"
+                f"unknown device {device!r}; use auto, cpu or cuda, or replay one of {', '.join(devices)}"
             )
         self.device, self.cache = devices[device], cache
         self._task: Task | None = None

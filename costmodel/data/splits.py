@@ -24,7 +24,7 @@ class Split:
 
 
 def split_tasks(index: pd.DataFrame, test: Sequence[str] | None = None, validation_share: float = 0.12) -> Split:
-    """`test` names networks or tasks. None takes the usual test networks, or a fifth of the tasks if they are absent."""
+    """`test` names networks or tasks. None takes the usual test networks, or else a fifth of the tasks."""
     tasks = sorted(set(index["task"]), key=lambda task: (zlib.crc32(task.encode()), task))
     held_out = set(held_out_tasks(index, test))
     rest = [task for task in tasks if task not in held_out]

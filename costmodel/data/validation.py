@@ -1,7 +1,7 @@
 """Checks every row of a dataset, in one streaming pass."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -81,10 +81,10 @@ def _medians(lists: pa.ChunkedArray) -> np.ndarray:
     return medians
 
 
-def _drift(probes: pd.DataFrame, kinds: dict[str, str]) -> Iterator[str]:
+def _drift(probes: pd.DataFrame, kinds: Mapping[str, str]) -> Iterator[str]:
     """A job that starts on a busy device takes that for usual, and only the other jobs' probes can tell."""
     for device, bins in probes.groupby("device"):
         usual = bins["bin"][bins["rows"].cumsum() >= bins["rows"].sum() / 4].min()
         ratio = BUSY_RATIO[kinds[device]]
         if slow := bins["rows"][bins["bin"] > usual + PROBE_BINS_PER_DOUBLING * np.log2(ratio)].sum():
-            yield f"{slow:,} unflagged rows of {device} were timed while its probe ran over {ratio} times slower than is usual here"
+            yield f"{slow:,} unflagged rows of {device} were timed while its probe ran over {ratio} times too slow"

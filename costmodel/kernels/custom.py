@@ -6,7 +6,7 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import SimpleNamespace
@@ -61,7 +61,7 @@ class CustomKernel:
         for name in (self.name, *self.knobs):
             _require_identifier(name)
         for name, values in self.knobs.items():
-            if isinstance(values, str) or not len(values):
+            if isinstance(values, str) or not isinstance(values, Sized) or not len(values):
                 raise TaskError(f"knob {name} needs a list of values, not {values!r}")
             if len({isinstance(_knob_value(name, value), str) for value in values}) > 1:
                 raise TaskError(f"knob {name} mixes numbers and words")
@@ -199,7 +199,13 @@ def _knob_value(name: str, value: Any) -> Knob:
 
 
 def _apply(rule: Rule, task: CustomTask, schedule: Schedule) -> Any:
-    return rule(SimpleNamespace(**dict(task.sizes), **schedule))
+    known = SimpleNamespace(**dict(task.sizes), **schedule)
+    try:
+        return rule(known)
+    except AttributeError as error:
+        if error.obj is not known:
+            raise
+        raise TaskError(f"{task.name} has no knob or size {error.name}, only {', '.join(vars(known))}") from None
 
 
 def _dimensions(value: Any) -> tuple[int, ...]:

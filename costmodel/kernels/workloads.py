@@ -52,5 +52,6 @@ def require_memory(name: str, needed_bytes: int) -> None:
     host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed_bytes > host_bytes:
         raise TooLarge(
-            f"{name} needs about {needed_bytes / 2**30:,.0f} GiB to be checked, and this host has {host_bytes / 2**30:.0f} GiB"
+            f"{name} needs about {needed_bytes / 2**30:,.0f} GiB to be checked, and this host has "
+            f"{host_bytes / 2**30:.0f} GiB"
         )

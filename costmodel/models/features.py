@@ -64,7 +64,7 @@ def magnitude(value: Column) -> Column:
 
 def knob_values(plan: Plan) -> dict[str, Column]:
     """A knob whose values are words gives one indicator for each word."""
-    values = {}
+    values: dict[str, Column] = {}
     for name, column in plan.knobs.items():
         if column.dtype.kind == "U":
             values |= {f"knob.{name}={word}": column == word for word in np.unique(column)}

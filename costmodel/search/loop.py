@@ -60,7 +60,7 @@ def run_search(
 
 
 def choose_winner(task: Task, trials: Sequence[Trial], runner: Runner) -> Trial:
-    """Times the best few again, in turns: the least of many noisy timings is partly luck, and would be reported too low."""
+    """Times the best few again, in turns: the least of many noisy timings is partly luck, and too low to report."""
     ranked = sorted((trial for trial in trials if trial.status is Status.OK), key=_latency_us)
     while ranked:
         finalists = [

@@ -12,14 +12,14 @@ SETTINGS = tuple(itertools.product((0.06, 0.15, 0.4, 1.0), (0.7, 0.35, 1.4), (0.
 
 class Residuals:
     def __init__(self, features: np.ndarray, errors: np.ndarray, informed: bool) -> None:
-        """Without an `informed` model the errors are the times themselves, and are expected to vary widely."""
+        """Without an `informed` model the errors are the times themselves, and should vary widely."""
         self._features, self._errors = features, errors - (errors.mean() if len(errors) else 0)
         self._distances = _squared_distances(features, features)
         plausible = [setting for setting in SETTINGS if informed or setting[0] > 0.1]
         self._spread, self._reach, self._noise = min(plausible, key=self._surprise) if len(errors) > 2 else plausible[0]
 
     def most_promising(self, features: np.ndarray, prior: np.ndarray, count: int) -> list[int]:
-        """Picks by the lower confidence bound. Each pick lowers the doubt about its neighbours, so a batch is varied."""
+        """Picks by the lower confidence bound. Each pick lowers the doubt about its neighbours, so batches vary."""
         factor = np.linalg.cholesky(self._noisy_covariance(self._spread, self._reach, self._noise))
         known = np.linalg.solve(factor, self._covariance(self._features, features))
         mean = prior + known.T @ np.linalg.solve(factor, self._errors)

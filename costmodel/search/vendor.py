@@ -103,7 +103,10 @@ def _gpu_turns(task: Operator, kernel: Callable[..., Any], workload: Workload, t
     timer = CudaTimer(target, Builder().require(harness_source(target.device)))
     previous.use()
     stream = torch.cuda.ExternalStream(timer.stream.ptr, target.ordinal)
-    calls = {OURS: kernel, "cuDNN" if isinstance(task, Conv2d) else "cuBLAS": partial(with_torch, task)}
+    calls: dict[str, Callable[..., Any]] = {
+        OURS: kernel,
+        "cuDNN" if isinstance(task, Conv2d) else "cuBLAS": partial(with_torch, task),
+    }
     graphs = {name: torch.cuda.CUDAGraph() for name in calls}
     with torch.cuda.stream(stream), torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
         copies = [

@@ -12,6 +12,8 @@ LARGEST_FILE_BYTES = 8 << 20
 SEPARATORS = ",;\t|"
 TASK_HEADINGS = ("task", "tasks", "taskname", "name")
 GROUPED_NUMBER = re.compile(r"[1-9][0-9]{0,2}[.,'\s][0-9]{3}([.,'\s][0-9]{3})*")
+COMMENT = re.compile(r"#(\s|$|linear-|conv2d-)")  # not "#1" or a spreadsheet's "#REF!"
+TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.IGNORECASE)
 WHOLE_NUMBER = re.compile(r"([0-9]+)([.,]0{1,2})?")
 
 
@@ -36,7 +38,7 @@ class Line(NamedTuple):
 
 
 def read_task_list(path: Path) -> list[ListedTask]:
-    """Needs a `task` column, or `m`, `n` and `k` for linear tasks, or nothing but names. `network` and `dtype` are optional."""
+    """Needs a `task` column, or `m`, `n` and `k` for linear tasks, or nothing but names."""
     if not path.is_file():
         raise TaskError(f"there is no file {path}")
     if path.stat().st_size > LARGEST_FILE_BYTES:
@@ -72,7 +74,7 @@ def _lines(text: str, separator: str, path: Path) -> list[Line]:
         lines = [Line(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except csv.Error as error:
         raise TaskError(f"{path}, line {reader.line_num}: {error}") from None
-    return [line for line in lines if any(line.cells) and not (line.cells[0].startswith("#") and not line.is_header)]
+    return [line for line in lines if any(line.cells) and not (COMMENT.match(line.cells[0]) and not line.is_header)]
 
 
 def _listed(header: list[str], line: Line, place: str) -> ListedTask:
@@ -85,6 +87,8 @@ def _listed(header: list[str], line: Line, place: str) -> ListedTask:
     if name is None:
         if not has_sizes or cells.get("op", "linear").lower() not in ("", "linear"):
             raise TaskError(f"{place} names no task; only a linear one can be given by m, n and k alone")
+        if TOTAL.fullmatch(label := next(filter(None, line.cells))):
+            raise TaskError(f"{place} looks like a {label!r} row, not a layer; delete it or rename it")
         name = "linear-" + "x".join(_size(cells.get(axis, ""), f"{place}, column {axis}") for axis in "mnk")
     network = cells.get("network", "").lower()
     if "\ufffd" in network:
@@ -96,6 +100,8 @@ def _size(cell: str, place: str) -> str:
     """Sizes are whole, so 1.024 can only be 1024; 1.000 could be either."""
     if re.fullmatch(r"[0-9]{1,3}[.,]000", cell):
         raise TaskError(f"{place}: {cell} could be {cell[:-4]} or {cell[:-4]}000; write it without a separator")
+    if re.fullmatch(r"[0-9.,]+[eE]\+?[0-9]+", cell):
+        raise TaskError(f"{place}: {cell} may have been rounded by a spreadsheet; format the column as plain numbers")
     if GROUPED_NUMBER.fullmatch(cell):
         return re.sub(r"\D", "", cell)
     if match := WHOLE_NUMBER.fullmatch(cell):

@@ -62,7 +62,9 @@ def test_damage_that_shows_later_is_not_blamed_on_the_victim(collector):
         [plant, suffer % "abort()", plant, suffer % "y[0] = 99", plant, suffer % "for (;;) {}"], prelude=PRELUDE
     )
     collector.settings = Settings(run_limit_s=0.5)
-    assert statuses(measure(collector, task)) == ["ok"] * 6
+    results = measure(collector, task)
+    assert statuses(results) == ["ok"] * 6
+    assert [result.message.split()[-1] for result in results[1::2]] == ["crashed", "wrong_result", "run_timeout"]
 
 
 def gemm(m, n, k, dtype, knobs, loop):
@@ -94,7 +96,8 @@ def test_the_bound_passes_any_split_of_a_long_float16_sum_but_not_a_dropped_slic
       for (int i = 0; i < M; i++) for (int j = 0; j < N; j++) {
         float total = 0;
         for (int s = SPLITS == 512; s < SPLITS; s++) {
-          float sum = 0; for (int k = s * (K / SPLITS); k < (s + 1) * (K / SPLITS); k++) sum += a[i * K + k] * b[j * K + k];
+          float sum = 0;
+          for (int k = s * (K / SPLITS); k < (s + 1) * (K / SPLITS); k++) sum += a[i * K + k] * b[j * K + k];
           total += sum;
         }
         y[i * N + j] = total; }"""
@@ -181,7 +184,9 @@ def test_a_task_too_large_for_memory_is_refused_before_anything_runs(cpu):
 @pytest.mark.gpu
 def test_faults_on_a_gpu_cost_one_result_each(gpu_collector):
     total = runpy.run_path(str(ROOT / "examples/total.py"))["total"]
-    faults = "if (FAULT == 1) *(volatile int*)8 = 1; if (FAULT == 3) while (*(volatile float*)x >= 0) {} if (FAULT == 5) return;"
+    faults = """if (FAULT == 1) *(volatile int*)8 = 1;
+      if (FAULT == 3) while (*(volatile float*)x >= 0) {}
+      if (FAULT == 5) return;"""
     task = replace(
         total,
         source=total.source.replace("float mine = 0;", f"float mine = 0; {faults}"),

@@ -167,3 +167,15 @@ def test_shards_run_as_submitted_jobs(tmp_path, launcher):
     assert_whole(tmp_path / "data")
     logs = [path.read_text() for path in tmp_path.glob("runs/multirun/*/.submitit/*/*.out")]
     assert sum("100 new records" in log for log in logs) == 3
+
+
+@pytest.mark.slurm
+def test_a_pre_empted_job_is_requeued_and_resumes(tmp_path):
+    resources = ["hydra.launcher.gpus_per_node=null", "hydra.launcher.cpus_per_task=1"]
+    arguments = collect("data", "--multirun", "launcher=slurm", "programs=130", *resources)
+    with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path) as submitter:
+        wait_until(lambda: list_shards(tmp_path / "data"))
+        subprocess.run(["srun", "--partition=urgent", "--exclusive", "true"], check=True, timeout=120)
+        interrupted_at = len(pd.read_parquet(tmp_path / "data"))
+    assert submitter.returncode == 0 and 0 < interrupted_at < 12 * 130
+    assert_whole(tmp_path / "data", 12 * 130)

@@ -56,7 +56,7 @@ def test_a_lasting_slowdown_never_comes_to_look_usual():
 @pytest.mark.parametrize(("reason", "flags"), [("power_cap", ()), ("hardware_thermal", ("throttled",))])
 def test_throttling_is_recorded_and_flagged(reason, flags):
     clocks = Clocks(1200, 2619, (reason,))
-    result = measure(scripted([5] * 3, clocks=clocks), Probe(1.25, [10]), None, None, 1e-3, lambda: None)
+    result = measure(scripted([5] * 3, clocks=clocks), Probe(1.25, [10]), None, None, 1e-3, lambda seconds: None)
     assert (result.clocks, result.flags) == (clocks, flags)
 
 
@@ -91,7 +91,9 @@ def test_pooling_prefers_failures_then_sound_timings():
 def test_a_stopped_process_does_not_count_as_the_kernels_time(collector):
     # The worker is really stopped for 0.3 s in each of its first two replays, which would decide a median of three.
     stop = """static int calls; calls++;
-      if (calls == 2 || calls == 10) { char line[99]; sprintf(line, "kill -STOP %d; sleep 0.3; kill -CONT %d", getpid(), getpid());
+      if (calls == 2 || calls == 10) {
+        char line[99];
+        sprintf(line, "kill -STOP %d; sleep 0.3; kill -CONT %d", getpid(), getpid());
         if (system(line)) abort(); }"""
     (result,) = support.measure(
         collector, support.doubling([stop], prelude="#include <stdio.h>\n#include <stdlib.h>\n#include <unistd.h>")
@@ -128,7 +130,8 @@ def test_only_cold_replays_empty_the_cache_and_change_tensors(cpu, cache, copies
 
 
 def test_a_job_waits_while_another_holds_the_device(cpu):
-    holder = "import sys; from pathlib import Path; from collectors.files import locked\nwith locked(Path(sys.argv[1])): print(flush=True); input()"
+    holder = """import pathlib, sys, collectors.files
+with collectors.files.locked(pathlib.Path(sys.argv[1])): print(flush=True); input()"""
     results = []
 
     def measure_one():

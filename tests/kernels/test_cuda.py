@@ -30,7 +30,13 @@ VERSIONED = {
     **{name: ("cuda/common.cuh", f"cuda/{name}.cu") for name in ("mma", "wgmma", "simt")},
     **{name: ("cpu/common.h", f"cpu/{name}.c") for name in ("outer", "dot")},
 }
-DIGESTS = {'mma': '939699207f6ef2ff', 'wgmma': '7f180549d5ce0337', 'simt': '4eabe5498306130e', 'outer': '115cbe89c575bf71', 'dot': 'b373d9479ea0548a'}
+DIGESTS = {
+    "mma": "939699207f6ef2ff",
+    "wgmma": "7f180549d5ce0337",
+    "simt": "f5c76c2bcfd072b0",
+    "outer": "115cbe89c575bf71",
+    "dot": "b373d9479ea0548a",
+}
 
 
 def families(name, dtype, device):

@@ -13,6 +13,7 @@ import costmodel
 from collectors.builder import Builder
 from collectors.collector import Collector
 from collectors.device import Target
+from collectors.files import write_text
 from collectors.job import Job
 from costmodel.kernels import catalog
 from costmodel.kernels.schedule import Schedule
@@ -29,14 +30,15 @@ def emulated(monkeypatch):
     folder = str(ROOT / "tests/emulated_gpu")
     monkeypatch.setenv("PYTHONPATH", folder)
     monkeypatch.syspath_prepend(folder)
-    compile_only = Builder._compile
+    build = Builder.build
 
-    def compile_and_keep_source(self, child, source):
-        built = compile_only(self, child, source)
-        Path(built.path).with_suffix(".cu").write_text(source.text)
+    def build_and_keep_sources(*arguments):
+        built = build(*arguments)
+        for source, binary in built.items():
+            write_text(Path(binary.path).with_suffix(".cu"), source.text)
         return built
 
-    monkeypatch.setattr(Builder, "_compile", compile_and_keep_source)
+    monkeypatch.setattr(Builder, "build", build_and_keep_sources)
     users = ("cupy", "collectors.cuda.launcher", "collectors.cuda.memory", "costmodel.kernels.cuda.backend")
     real = {name: sys.modules.pop(name) for name in users if name in sys.modules}
     with Collector(TARGET) as collector:
@@ -59,7 +61,7 @@ def test_cuda_core_kernels_match_the_reference(emulated, names, dtype):
     for name in names:
         task = costmodel.task(name, dtype)
         schedules = [s for s in catalog.space(task, T4) if Schedule.of("simt", **{**s, "splits": 1}) in kernels]
-        assert {result.status for result in measure(emulated, task, schedules)} == {"ok"}
+        assert {result.message for result in measure(emulated, task, schedules)} == {None}
 
 
 @pytest.mark.parametrize(

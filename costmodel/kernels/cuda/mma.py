@@ -51,7 +51,9 @@ class Mma:
         block = costs.Block(
             threads=threads,
             shared_bytes=_shared_bytes(knobs),
-            registers=np.minimum(255, 14 + warp_m * warp_n // 20 + knobs["bk"] // 7 + 2 * (knobs["stages"] + image_copies)),
+            registers=np.minimum(
+                255, 14 + warp_m * warp_n // 20 + knobs["bk"] // 7 + 2 * (knobs["stages"] + image_copies)
+            ),
             warp_m=warp_m,
             warp_n=warp_n,
             instruction_k=16,

@@ -11,7 +11,11 @@ __device__ inline float widen(f16 bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
-__device__ inline f16 narrow(float value) { return (f16)pack_f16(value, 0); }
+__device__ inline f16 narrow(float value) {  // not pack_f16, which needs sm_80
+  f16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
 #else
 typedef float Element;
 __device__ inline float widen(float value) { return value; }

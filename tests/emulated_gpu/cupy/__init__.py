@@ -18,6 +18,7 @@ from collectors.cpu.memory import GuardedMemory
 PTX = {
     r'asm\("cvt\.rn\.f16x2\.f32.*': "r = float_to_half(low) | float_to_half(high) << 16;",
     r'asm\("cvt\.f32\.f16.*': "value = half_to_float(bits);",
+    r'asm\("cvt\.rn\.f16\.f32.*': "bits = float_to_half(value);",
     r'asm volatile\("bar\.sync.*': "__syncthreads();",
 }
 # They change only timings, and would take long here.
