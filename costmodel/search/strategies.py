@@ -49,7 +49,6 @@ class GuidedSearch:
         self._candidates, self._random = candidates, random
         self._position = {schedule: position for position, schedule in enumerate(candidates)}
         self._prior, self._features = np.log(predicted_us), _standardised(features)
-        self._informed = bool(np.ptp(self._prior) > 0)
         self._measured: dict[int, float] = {}  # log time, NaN for a failure
 
     def tell(self, schedules: Sequence[Schedule], results: Sequence[Measurement]) -> None:
@@ -63,7 +62,7 @@ class GuidedSearch:
         tried, times = self._lessons()
         # Threads would gain nothing at this size, and would still be spinning when the next timing starts.
         with threadpool_limits(1, "blas"):
-            residuals = Residuals(self._features[tried], times - self._prior[tried], self._informed)
+            residuals = Residuals(self._features[tried], times - self._prior[tried])
             picks = residuals.most_promising(self._features[pool], self._prior[pool], min(count, len(pool)))
         return [self._candidates[pool[pick]] for pick in picks]
 

@@ -5,18 +5,17 @@ import itertools
 import numpy as np
 
 OFFSET_VARIANCE = 25.0  # an error shared by all programs may be any size, and changes no ranking
-OPTIMISM = 1.0  # standard deviations
-# (spread of the model's errors, distance over which they stay alike, timing noise), the likeliest first.
-SETTINGS = tuple(itertools.product((0.06, 0.15, 0.4, 1.0), (0.7, 0.35, 1.4), (0.02, 0.06)))
+OPTIMISM = 1.5  # standard deviations
+# (spread of the model's errors, distance over which they stay alike, timing noise), the usual one first.
+# Chosen by replay of the H100's training tasks.
+SETTINGS = tuple(itertools.product((0.15, 0.4, 1.0), (1.4, 0.7, 2.8), (0.02, 0.06)))
 
 
 class Residuals:
-    def __init__(self, features: np.ndarray, errors: np.ndarray, informed: bool) -> None:
-        """Without an `informed` model the errors are the times themselves, and should vary widely."""
+    def __init__(self, features: np.ndarray, errors: np.ndarray) -> None:
         self._features, self._errors = features, errors - (errors.mean() if len(errors) else 0)
         self._distances = _squared_distances(features, features)
-        plausible = [setting for setting in SETTINGS if informed or setting[0] > 0.1]
-        self._spread, self._reach, self._noise = min(plausible, key=self._surprise) if len(errors) > 2 else plausible[0]
+        self._spread, self._reach, self._noise = min(SETTINGS, key=self._surprise) if len(errors) > 2 else SETTINGS[0]
 
     def most_promising(self, features: np.ndarray, prior: np.ndarray, count: int) -> list[int]:
         """Picks by the lower confidence bound. Each pick lowers the doubt about its neighbours, so batches vary."""

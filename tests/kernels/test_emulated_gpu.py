@@ -89,7 +89,8 @@ def test_a_tuned_kernel_takes_numpy_and_cupy_arrays_on_any_stream(emulated):
     x, w = np.ones((100, 5), np.float16).T, np.ones((7, 200), np.float16)[:, ::2]
     assert np.array_equal(kernel(x, w), np.full((5, 7), 100, np.float16))
     with cupy.cuda.Stream():
-        y = kernel(cupy.ndarray(x.copy()), cupy.ndarray(w.copy()))
+        inputs = cupy.ndarray(x.copy()), cupy.ndarray(w.copy())
+        y = kernel(*inputs)
         assert isinstance(y, cupy.ndarray) and (y.get() == 100).all()
 
 
