@@ -21,7 +21,7 @@ def find_targets(name: str = "auto") -> list[Target]:
     kind = name.lower()
     if kind.startswith("cpu"):
         return [cpu_target(int(match["threads"]) if match["threads"] else None)]
-    if importlib.util.find_spec("cupy") is None:
+    if not all(map(importlib.util.find_spec, ("cupy", "cuda"))):
         if kind != "auto":
             raise DeviceError(f"device {name!r} needs CuPy and an NVIDIA GPU; {INSTALL_CUDA}")
         if Path("/dev/nvidiactl").exists():

@@ -21,7 +21,8 @@ def cpu_target(threads: int | None = None) -> Target:
     available = _usable_cpus()
     if threads is not None and not 1 <= threads <= available:
         raise DeviceError(f"cpu:{threads} was asked for, but this process may use 1 to {available} CPUs")
-    units = threads or available
+    asked = re.match(r"[1-9][0-9]*", os.environ.get("OMP_NUM_THREADS", ""))
+    units = threads or min(available, int(asked[0]) if asked else available)
     first_cpu = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
     info = dict(re.findall(r"^(.+?)\s*: *(.*)$", first_cpu, re.MULTILINE))
     model = re.sub(r"\((R|TM)\)| CPU| @.*| \d+-Core| Processor", "", info.get("model name", platform.machine()))

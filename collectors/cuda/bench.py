@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import cupy as cp
 import numpy as np
@@ -21,6 +21,9 @@ from collectors.workload import POISON_BYTE, Buffer, Workload
 LEAST_FILLER_BYTES = 128 << 20
 HOLD_US = 40  # about what the eviction takes, and twice what the host needs to queue a replay
 LONGEST_HOLD_US = 2000
+NOT_PROBED = Replay(0, stalled=True)
+
+LeadIn = Literal["evict", "hold", "earlier work"]
 
 
 class CudaTimer:
@@ -39,7 +42,8 @@ class CudaTimer:
             self.stream = cp.cuda.Stream(non_blocking=True)
         self.stream.use()
         fill(self._filler, 0, self.stream)
-        self._events = [(cp.cuda.Event(), cp.cuda.Event()) for _ in range(REPLAYS)]
+        self._events = [(cp.cuda.Event(), cp.cuda.Event()) for _ in range(REPLAYS + 1)]
+        self._queued: list[tuple[int, bool]] = []  # each replay's launches, and whether it stalled
         self._hold_us = 0
 
     def run(self, name: str, blocks: int, threads: int, *arguments: Any) -> None:
@@ -53,35 +57,29 @@ class CudaTimer:
         graph.upload(self.stream)
         return lambda: graph.launch(self.stream)
 
-    def time(
-        self,
-        graph: Callable[[], None],
-        launches: int,
-        count: int,
-        cold: bool,
-        prepare: Callable[[], None] | None = None,
-    ) -> list[Replay]:
-        stalled = []
-        hold_us = self._hold_us if cold else self._hold_us + HOLD_US
-        for start, stop in self._events[:count]:
-            if prepare:
-                prepare()
-            if cold:
-                self.run(
-                    "evict", 8 * self.device.units, 512, self._filler, np.uint64(self._filler.size // 16), self.word
-                )
-            if hold_us:
-                self.run("hold", 1, 1, np.uint64(hold_us * self.device.clock_mhz))
-            start.record(self.stream)
-            graph()
-            stop.record(self.stream)
-            # Until the GPU reaches `start`, nothing that the host did can lie between the two events.
-            stalled.append(start.done)
+    def queue(self, graph: Callable[[], None], launches: int, lead_in: LeadIn) -> None:
+        """Queues one timed replay. Something must keep the GPU busy while the host does so, and `lead_in` says what."""
+        if lead_in == "evict":
+            count = np.uint64(self._filler.size // 16)
+            self.run("evict", 8 * self.device.units, 512, self._filler, count, self.word)
+        if hold_us := {"evict": self._hold_us, "hold": self._hold_us + HOLD_US, "earlier work": 0}[lead_in]:
+            self.run("hold", 1, 1, np.uint64(hold_us * self.device.clock_mhz))
+        start, stop = self._events[len(self._queued)]
+        start.record(self.stream)
+        graph()
+        stop.record(self.stream)
+        # Until the GPU reaches `start`, nothing that the host did can lie between the two events.
+        self._queued.append((launches, stalled := start.done))
+        if stalled and lead_in != "earlier work":
+            self._hold_us = min(2 * self._hold_us + HOLD_US, LONGEST_HOLD_US)
+
+    def collect(self) -> list[Replay]:
+        """Waits for the queued replays."""
         self.stream.synchronize()
-        self._hold_us = min(2 * self._hold_us + HOLD_US, LONGEST_HOLD_US) if any(stalled) else self._hold_us * 7 // 8
+        queued, self._queued, self._hold_us = self._queued, [], self._hold_us * 15 // 16
         return [
-            Replay(1e3 * cp.cuda.get_elapsed_time(*pair) / launches, late)
-            for pair, late in zip(self._events, stalled, strict=False)
+            Replay(1e3 * cp.cuda.get_elapsed_time(*events) / launches, stalled)
+            for events, (launches, stalled) in zip(self._events, queued, strict=False)
         ]
 
 
@@ -97,7 +95,7 @@ class CudaBench:
             self._timer.run("probe", target.device.units, 128, np.float32(0.5), self._timer.word)
 
         probe()  # loads the function, which cannot happen during a capture
-        self._probe = self._timer.graph([probe])
+        self._probe, self._last_probe = self._timer.graph([probe]), NOT_PROBED
 
     def load(self, workload: Workload, cache: CacheMode) -> None:
         self._copies: list[list[Any]] = []
@@ -139,14 +137,20 @@ class CudaBench:
             self._graph = self._timer.graph(self._launches)
             if not self._cold:
                 self._graph()
-        return self._timer.time(self._graph, len(self._launches), count, self._cold, self._restore)
+        for _ in range(count):
+            self._restore()
+            self._timer.queue(self._graph, len(self._launches), "evict" if self._cold else "hold")
+        self._timer.queue(self._probe, 1, "earlier work")  # which spares it a wait of its own
+        *replays, self._last_probe = self._timer.collect()
+        return replays
 
     def probe_us(self) -> float:
+        probe, self._last_probe = self._last_probe, NOT_PROBED
         for _ in range(REPLAYS):
-            (replay,) = self._timer.time(self._probe, 1, 1, cold=False)
-            if not replay.stalled:
-                break
-        return replay.launch_us
+            if probe.stalled:
+                self._timer.queue(self._probe, 1, "hold")
+                (probe,) = self._timer.collect()
+        return probe.launch_us
 
     def clocks(self) -> Clocks | None:
         return self._clocks.read()

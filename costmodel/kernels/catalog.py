@@ -74,11 +74,11 @@ def parameters(task: Task) -> list[Parameter]:
 
 
 def plans(task: Task, schedules: Sequence[Schedule], device: Device) -> Iterator[tuple[str, np.ndarray, Plan]]:
-    """For each family among the schedules: its name, where its schedules stand, and their plan."""
+    """The schedules in sets that differ only in numbers: each set's family, positions and plan."""
     positions = defaultdict(list)
     for position, schedule in enumerate(schedules):
-        positions[schedule.family, tuple(schedule)].append(position)
-    for (family, _), rows in positions.items():
+        positions[schedule.form].append(position)
+    for (family, *_), rows in positions.items():
         knobs = knob_columns([schedules[row] for row in rows])
         ours = isinstance(task, Operator) and family in FAMILIES
         yield family, np.array(rows), FAMILIES[family].plan(task, knobs, device) if ours else knob_plan(knobs)

@@ -31,6 +31,11 @@ class Schedule(Mapping[str, Any]):
         """The knobs as records store them. Equal schedules give equal text."""
         return json.dumps(self._values, separators=(",", ":"))
 
+    @property
+    def form(self) -> tuple[str, ...]:
+        """All that is not a number: the family, the knobs' names, and their values that are words."""
+        return self.family, *(f"{name}={value}" if isinstance(value, str) else name for name, value in self.knobs)
+
     @cached_property
     def _values(self) -> dict[str, Knob]:
         return dict(self.knobs)

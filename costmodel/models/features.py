@@ -39,12 +39,12 @@ class Lowered:
         return {name for family, _, plan in self.parts for name in self._features(family, plan)}
 
     def features(self, names: Sequence[str]) -> np.ndarray:
-        """A row for each schedule, with NaN where its family lacks a feature."""
+        """A row for each schedule, with NaN where its family lacks a feature, and 0 for an indicator."""
         matrix = np.full((self.count, len(names)), np.nan, np.float32)
         for family, rows, plan in self.parts:
             known, block = self._features(family, plan), np.empty((len(names), len(rows)), np.float32)
             for column, name in zip(block, names, strict=True):
-                column[:] = known.get(name, np.nan)
+                column[:] = known.get(name, 0 if name.startswith("family.") or "=" in name else np.nan)
             matrix[rows] = block.T
         return matrix
 
@@ -63,11 +63,11 @@ def magnitude(value: Column) -> Column:
 
 
 def knob_values(plan: Plan) -> dict[str, Column]:
-    """A knob whose values are words gives one indicator for each word."""
+    """A knob whose value is a word, which all schedules of a plan share, gives an indicator of that word."""
     values: dict[str, Column] = {}
     for name, column in plan.knobs.items():
         if column.dtype.kind == "U":
-            values |= {f"knob.{name}={word}": column == word for word in np.unique(column)}
+            values[f"knob.{name}={column[0]}"] = 1.0
         else:
             values[f"knob.{name}"] = magnitude(column)
     return values

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
+from collectors.bench import REPLAYS
 from collectors.builder import Builder
 from collectors.collector import harness_source
 from collectors.device import Target
@@ -122,12 +123,10 @@ def _gpu_turns(task: Operator, kernel: Callable[..., Any], workload: Workload, t
             graphs[name].capture_end()
 
     def turn(graph: torch.cuda.CUDAGraph, tensors: object) -> float:
-        replays = timer.time(
-            partial(cp.cuda.runtime.graphLaunch, graph.raw_cuda_graph_exec(), timer.stream.ptr),
-            len(copies),
-            3,
-            cold=True,
-        )
+        replay = partial(cp.cuda.runtime.graphLaunch, graph.raw_cuda_graph_exec(), timer.stream.ptr)
+        for _ in range(REPLAYS):
+            timer.queue(replay, len(copies), "evict")
+        replays = timer.collect()
         return statistics.median(r.launch_us for r in [r for r in replays if not r.stalled] or replays)
 
     return {name: partial(turn, graph, alive) for name, graph in graphs.items()}

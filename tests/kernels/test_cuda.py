@@ -10,7 +10,9 @@ import costmodel
 from collectors.builder import Binary, Builder
 from collectors.collector import harness_source
 from collectors.cuda import driver
+from collectors.cuda.describe import gpu_target
 from collectors.program import TensorMap
+from costmodel.data.replay import recorded_devices
 from costmodel.kernels import catalog
 from costmodel.kernels.family import device_code
 from costmodel.kernels.schedule import Schedule
@@ -34,8 +36,8 @@ DIGESTS = {
     "mma": "939699207f6ef2ff",
     "wgmma": "7f180549d5ce0337",
     "simt": "f5c76c2bcfd072b0",
-    "outer": "115cbe89c575bf71",
-    "dot": "b373d9479ea0548a",
+    "outer": "ce1f91545e75342e",
+    "dot": "7db0886f4acbc237",
 }
 
 
@@ -118,6 +120,25 @@ def test_an_im2col_descriptor_lists_axes_from_the_innermost(monkeypatch):
     monkeypatch.setattr(driver.cu, "cuTensorMapEncodeIm2col", encode)
     assert len(driver.encode_tensor_map(TensorMap(0, (2, 9, 7, 64), 64, 128, (3, 2, 1)), 4096)) == 128
     assert calls[0][1:10] == [4, 4096, [64, 7, 9, 2], [128, 896, 8064], [-1, -1], [-1, -1], 64, 128, [1, 2, 2, 1]]
+
+
+def test_a_live_h100_is_described_like_the_recorded_one(monkeypatch):
+    attributes = {
+        "MULTIPROCESSOR_COUNT": 132, "COMPUTE_CAPABILITY_MAJOR": 9, "COMPUTE_CAPABILITY_MINOR": 0,
+        "CLOCK_RATE": 1_980_000, "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": 233_472, "L2_CACHE_SIZE": 52_428_800,
+        "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 232_448, "MAX_THREADS_PER_MULTIPROCESSOR": 2048,
+        "MEMORY_CLOCK_RATE": 2_619_000, "GLOBAL_MEMORY_BUS_WIDTH": 5120,
+    }  # fmt: skip
+    answers = {
+        "cuDeviceGet": lambda ordinal: ordinal,
+        "cuDeviceGetName": lambda size, handle: b"NVIDIA H100 80GB HBM3\0".ljust(size),
+        "cuDeviceGetAttribute": lambda which, handle: attributes[which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")],
+        "cuDeviceGetUuid": lambda handle: driver.cu.CUuuid(),
+        "cuDriverGetVersion": lambda: 13000,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(driver.cu, name, lambda *given, f=answer: (driver.cu.CUresult.CUDA_SUCCESS, f(*given)))
+    assert gpu_target(0).device == recorded_devices("h100")["h100"]
 
 
 @pytest.mark.gpu

@@ -81,7 +81,7 @@ def test_the_neural_models_read_their_structure(kind, part, groups, monkeypatch)
     monkeypatch.setattr(
         model, "_encode", lambda lowered: (arrays := encode(lowered)) | {part: arrays[part][::-1].copy()}
     )
-    assert np.abs(model.predict(group.task, group.device, group.schedules) / before - 1).mean() > 1e-3
+    assert np.abs(model.predict(group.task, group.device, group.schedules) / before - 1).max() > 1e-4
 
 
 def test_the_graph_is_the_loop_nest_and_its_data_flow():

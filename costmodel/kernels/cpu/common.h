@@ -4,7 +4,11 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 #define AT(address) (*(unaligned_vec*)(address))
 
 // Sums must have the aligned type: with the other, GCC copies and spills them.
