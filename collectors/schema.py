@@ -57,7 +57,8 @@ def check_schema(schema: pa.Schema, path: Path) -> None:
     version = (schema.metadata or {}).get(VERSION_KEY, str(VERSION).encode()).decode()
     if version != str(VERSION):
         raise DatasetError(f"{path} has schema version {version}, and this release reads {VERSION}; upgrade costmodel")
-    if missing := [name for name in SCHEMA.names if name not in schema.names]:
+    present = set(schema.names)
+    if missing := [name for name in SCHEMA.names if name not in present]:
         raise DatasetError(
             f"{path} is not a shard of a costmodel dataset: it lacks the columns {', '.join(missing[:5])}"
         )

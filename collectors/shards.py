@@ -12,6 +12,7 @@ import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from collectors.schema import SCHEMA, check_schema
 
 FLUSH_S = 2.0
 ROW_GROUP_ROWS = 1 << 17
+THREADED_ROWS = 20_000
+TEXT = [field.name for field in SCHEMA if field.type == pa.string()]
 CODED_TEXT = pa.dictionary(pa.int32(), pa.string())
 JOURNAL = "_replacing.json"
 STAGED = "_staged-"
@@ -64,24 +67,27 @@ def read_shard(
 
     With `coded`, text stays in dictionaries, which is several times faster to read and to count.
     """
-    columns, wanted = list(columns or SCHEMA.names), None if tasks is None else set(tasks)
-    text = [name for name in columns if SCHEMA.field(name).type == pa.string()]
-    schema = pa.schema([(name, CODED_TEXT if coded and name in text else SCHEMA.field(name).type) for name in columns])
+    schema, wanted = _schema_of(tuple(columns or SCHEMA.names), coded), None if tasks is None else set(tasks)
     try:
-        metadata = pq.read_metadata(path)
-        check_schema(metadata.schema.to_arrow_schema(), path)
-        with pq.ParquetFile(
-            path, metadata=metadata, read_dictionary=[*text, "task"], page_checksum_verification=True
-        ) as file:
+        with pa.OSFile(str(path)) as source:
+            metadata = pq.read_metadata(source)
+            check_schema(metadata.schema.to_arrow_schema(), path)
+            file = pq.ParquetFile(source, metadata=metadata, read_dictionary=TEXT, page_checksum_verification=True)
             for group in range(file.num_row_groups):
                 keep = None if wanted is None else _rows_of_tasks(file, group, wanted)
                 if wanted is None or keep is not None:
-                    table = file.read_row_group(group, columns).select(columns)
-                    yield (table if keep is None else table.filter(keep)).cast(schema)
+                    table = file.read_row_group(group, schema.names, use_threads=metadata.num_rows > THREADED_ROWS)
+                    table = table if keep is None else table.filter(keep)
+                    yield table if table.schema == schema else table.select(schema.names).cast(schema)
     except (FileNotFoundError, PermissionError):
         raise
     except (OSError, pa.ArrowException) as error:
         raise DamagedShard(path, error) from None
+
+
+@cache
+def _schema_of(columns: tuple[str, ...], coded: bool) -> pa.Schema:
+    return pa.schema([(name, CODED_TEXT if coded and name in TEXT else SCHEMA.field(name).type) for name in columns])
 
 
 def _rows_of_tasks(file: pq.ParquetFile, group: int, tasks: set[str]) -> pa.ChunkedArray | None:

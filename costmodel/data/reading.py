@@ -3,7 +3,9 @@
 import json
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -12,7 +14,7 @@ import pyarrow as pa
 from collectors.errors import DatasetError
 from collectors.progress import Progress, silent
 from collectors.schema import SCHEMA
-from collectors.shards import DamagedShard, list_shards, read_shard
+from collectors.shards import TASK_SHARD, DamagedShard, list_shards, read_shard
 from costmodel.shipped import shipped
 
 Location = str | os.PathLike[str]
@@ -26,6 +28,8 @@ SHIPPED = {
 }
 CHUNK_ROWS = 1 << 17
 CHUNK_TABLES = 256
+READ_AHEAD = 64
+READER_THREADS = 4
 
 
 def locate(dataset: Dataset) -> list[Path]:
@@ -60,9 +64,11 @@ def scan(
     """The rows in chunks of bounded size. A damaged shard is added to `damaged`, or else named in a warning."""
     waiting: list[pa.Table] = []
     rows, shards = 0, shards_of(dataset, tasks)
-    for done, shard in enumerate(shards, 1):
+    for done, tables in enumerate(
+        _read_ahead(shards, partial(read_shard, columns=columns, tasks=tasks, coded=coded)), 1
+    ):
         try:
-            for table in read_shard(shard, columns, tasks, coded=coded):
+            for table in tables():
                 waiting.append(table)
                 rows += len(table)
                 if rows >= CHUNK_ROWS or len(waiting) >= CHUNK_TABLES:
@@ -76,6 +82,20 @@ def scan(
         progress("Reading shards", done, len(shards))
     if rows:
         yield pa.concat_tables(waiting)
+
+
+def _read_ahead(
+    shards: Sequence[Path], read_one: Callable[[Path], Iterable[pa.Table]]
+) -> Iterator[Callable[[], Iterable[pa.Table]]]:
+    """A job leaves thousands of small shards, whose cost is in opening them, so those are read on threads."""
+    with ThreadPoolExecutor(min(READER_THREADS, pa.cpu_count())) as pool:
+        for first in range(0, len(shards), READ_AHEAD):
+            yield from [
+                pool.submit(lambda path: list(read_one(path)), shard).result
+                if TASK_SHARD.fullmatch(shard.name)
+                else partial(read_one, shard)
+                for shard in shards[first : first + READ_AHEAD]
+            ]
 
 
 def read(
