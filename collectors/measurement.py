@@ -14,6 +14,10 @@ class Status(StrEnum):
     CRASHED = auto()
     RUN_TIMEOUT = auto()
     WRONG_RESULT = auto()
+    # Only in imported records, whose tools say less.
+    RUN_ERROR = auto()
+    FAILED = auto()
+    INVALID_TIME = auto()
 
 
 class Flag(StrEnum):

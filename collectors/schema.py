@@ -7,6 +7,7 @@ import pyarrow as pa
 from collectors.errors import DatasetError
 
 VERSION = 1
+UNKNOWN = "unknown"  # a dtype or cache mode that an imported log does not state
 VERSION_KEY = b"costmodel.schema_version"
 
 SCHEMA = pa.schema(
@@ -38,11 +39,13 @@ SCHEMA = pa.schema(
         "registers": pa.int16(),
         "spill_bytes": pa.int32(),
         "compile_s": pa.float32(),
+        "overhead_s": pa.float32(),
         "compiler": pa.string(),
         "driver": pa.string(),
         "device_spec": pa.string(),
         "sampling": pa.string(),
         "origin": pa.string(),
+        "details": pa.string(),
         "measured_at": pa.timestamp("ms", "UTC"),
     },
     metadata={VERSION_KEY: str(VERSION)},

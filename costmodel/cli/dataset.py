@@ -7,13 +7,21 @@ from collectors.shards import list_shards
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
 from costmodel.data.card import write_card
+from costmodel.data.foreign.exporting import export_t4
 from costmodel.data.merging import merge
 from costmodel.data.summary import summarise
 from costmodel.data.validation import validate
 
 
 def run(options: Options) -> None:
-    actions = {"summary": _summary, "validate": _validate, "merge": _merge, "compact": _compact, "card": _card}
+    actions = {
+        "summary": _summary,
+        "validate": _validate,
+        "merge": _merge,
+        "compact": _compact,
+        "card": _card,
+        "export": _export,
+    }
     actions[options.choice("action", actions)](options)
 
 
@@ -52,6 +60,12 @@ def _card(options: Options) -> None:
     with progress_bars() as progress:
         summary = summarise(folder, progress)
     print(f"wrote {write_card(folder, summary)}")
+
+
+def _export(options: Options) -> None:
+    with progress_bars() as progress:
+        files = export_t4(options.dataset(), options.path("out"), progress)
+    print(f"wrote {files:,} T4 files in {options.path('out')}")
 
 
 def _own_folder(options: Options) -> Path:

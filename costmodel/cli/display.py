@@ -38,15 +38,15 @@ def progress_bars() -> Iterator[Progress]:
             if label not in shown:
                 for finished in [task for task in bars.tasks if task.finished]:
                     bars.remove_task(shown.pop(finished.description))
-                shown[label] = bars.add_task(label, total=total)
-            bars.update(shown[label], completed=done, total=total)
+                shown[label] = bars.add_task(label, total=total or None)
+            bars.update(shown[label], completed=done, total=total or None)
             if time.monotonic() - drawn > (REDRAW_S if console.is_terminal else LOG_LINE_S):
                 drawn = time.monotonic()
                 if console.is_terminal:
                     bars.refresh()
                 else:
                     console.print(
-                        ", ".join(f"{t.description} {t.completed}/{t.total}" for t in bars.tasks), markup=False
+                        ", ".join(f"{t.description} {t.completed}/{t.total or '?'}" for t in bars.tasks), markup=False
                     )
 
     with bars:

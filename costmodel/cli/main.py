@@ -13,7 +13,8 @@ from costmodel.shipped import shipped
 
 COMMANDS = {
     "collect": "Sample programs, measure them, and store the records; the same command resumes",
-    "dataset": "Summarise, validate, merge or compact datasets, or write a card",
+    "import": "Add another tuner's logs to a dataset",
+    "dataset": "Summarise, validate, merge, compact or export datasets, or write a card",
     "train": "Train a cost model on a dataset",
     "evaluate": "Score a model on tasks that it has not seen",
     "predict": "Add predicted latencies to a table of programs",
@@ -84,7 +85,9 @@ def run_job(name: str, out_varies: bool, config: Any) -> None:
 
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
-        importlib.import_module(f"costmodel.cli.{name}").run(Options(config, out_varies))
+        importlib.import_module(f"costmodel.cli.{'importing' if name == 'import' else name}").run(
+            Options(config, out_varies)
+        )
 
 
 def _quoted_if_needed(argument: str) -> str:

@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from collectors.collector import Settings
 from collectors.errors import UserError
 from collectors.measurement import CacheMode
+from collectors.schema import UNKNOWN
 
 
 class Options:
@@ -91,7 +92,7 @@ class Options:
         return None if names == ["auto"] else [] if names == ["none"] else names
 
     def cache_filter(self) -> str | None:
-        return self.choice("cache", list(CacheMode)) if self.given("cache") else None
+        return self.choice("cache", [*CacheMode, UNKNOWN]) if self.given("cache") else None
 
     def settings(self) -> Settings:
         return Settings(

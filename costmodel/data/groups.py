@@ -15,6 +15,7 @@ from collectors.device import Device
 from collectors.errors import DatasetError
 from collectors.schema import SCHEMA
 from costmodel.data.reading import Dataset, scan
+from costmodel.data.schedules import recorded_schedule
 from costmodel.data.tally import Tally, row_hashes
 from costmodel.kernels.catalog import FAMILIES
 from costmodel.kernels.schedule import Schedule
@@ -97,7 +98,7 @@ def load_groups(
             task=recorded_task(task, dtype, sizes[task]),
             device=recorded_device(specs[device]),
             networks=tuple(sorted(networks.get(task, ()))),
-            schedules=list(map(Schedule.from_json, rows["family"], rows["schedule"])),
+            schedules=list(map(recorded_schedule, rows["family"], rows["schedule"])),
             latency_us=rows["latency_us"].to_numpy(np.float64),
         )
         for (task, dtype, device, _), rows in medians.groupby(GROUP, sort=True)

@@ -23,7 +23,8 @@ from costmodel.data.reading import Dataset, scan, shards_of
 from costmodel.data.tally import Tally, row_hashes
 
 SHARD_ROWS = 500_000
-COMPRESSION_LEVEL = 9
+SHARD_BYTES = 128 << 20
+COMPRESSION_LEVEL = 3
 PROGRAM = [name for name in KEY if name != "repeat"]
 
 
@@ -38,7 +39,7 @@ def merge(sources: Dataset, out: Path, progress: Progress = silent) -> int:
         for leftover in (*out.glob(f"{STAGED}*"), *out.glob(".*.tmp")):  # of a merge or a job that was killed
             leftover.unlink()
         shards = [*old, *(shard for shard in added if shard.resolve().parent != out.resolve())]
-        batches, staged, rows = list(_task_batches(shards)), [], 0
+        batches, staged, rows = list(task_batches(shards)), [], 0
         for shard in old:
             if extra := set(pq.read_schema(shard).names) - set(SCHEMA.names):
                 raise DatasetError(
@@ -61,22 +62,27 @@ def _whole(shards: list[Path], columns: list[str] | None, tasks: list[str] | Non
         raise DatasetError(f"{damaged[0]}; nothing was changed. Move it out of the folder, or resume its job")
 
 
-def _task_batches(shards: list[Path]) -> Iterator[list[str]]:
+def task_batches(shards: list[Path]) -> Iterator[list[str]]:
+    """The tasks in order, cut into lists whose rows fit in memory together."""
     tally = Tally(["task"])
     for table in _whole(shards, tally.keys):
         tally.add(table)
     counts = tally.frame()
     if counts["task"].isna().any():
         raise DatasetError("some rows have no task, so they cannot be merged; nothing was changed")
-    for _, batch in counts.groupby((counts["rows"].cumsum() - counts["rows"]) // SHARD_ROWS):
+    groups = (footer.row_group(0) for footer in map(pq.read_metadata, shards) if footer.num_rows > 1000)
+    row_bytes = max((group.total_byte_size / group.num_rows for group in groups), default=1)
+    batch_rows = min(SHARD_ROWS, SHARD_BYTES // row_bytes)  # a list of schedule steps takes kilobytes
+    for _, batch in counts.groupby((counts["rows"].cumsum() - counts["rows"]) // batch_rows):
         yield list(batch["task"])
 
 
 def _reconciled(table: pa.Table) -> pa.Table:
+    programs = row_hashes(table, PROGRAM)
     rows = pd.DataFrame(
         {
-            "program": row_hashes(table, PROGRAM),
-            "measurement": row_hashes(table, [*PROGRAM, "status", "latency_us", "probe_us", "measured_at"]),
+            "program": programs,
+            "measurement": row_hashes(table, ["status", "latency_us", "probe_us", "measured_at"], programs),
             "repeat": table["repeat"].to_numpy(),
         }
     ).drop_duplicates()

@@ -8,6 +8,7 @@ import pandas as pd
 from collectors.device import Device
 from collectors.errors import DatasetError
 from costmodel.data.groups import recorded_task
+from costmodel.data.schedules import recorded_schedule
 from costmodel.kernels import catalog
 from costmodel.kernels.cpu.blocking import ISAS
 from costmodel.kernels.schedule import Knob, Schedule
@@ -46,7 +47,7 @@ def _task(name: str, dtype: str | None, sizes: str | None) -> Task:
 
 def _schedule(row: dict[str, Any], task: Task, device: Device) -> Schedule:
     if not isinstance(task, Operator):
-        return Schedule.from_json(row["family"], row.get("schedule"))
+        return recorded_schedule(row["family"], row.get("schedule"))
     family, offered = str(row["family"]).strip().lower(), [name for tier in catalog.TIERS[device.kind] for name in tier]
     if family not in offered:
         raise ValueError(f"{device.name} has no kernel family {row['family']!r}, only {', '.join(offered)}")

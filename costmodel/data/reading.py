@@ -110,6 +110,7 @@ def read(
     if columns is not None:
         return records
     codes, schedules = pd.factorize(records["schedule"], use_na_sentinel=False)
-    knobs = pd.DataFrame([json.loads(text) if isinstance(text, str) else {} for text in schedules]).convert_dtypes()
+    # A list of schedule steps has no knobs to show.
+    knobs = pd.DataFrame([json.loads(text) if str(text).startswith("{") else {} for text in schedules]).convert_dtypes()
     knobs = knobs.drop(columns=SCHEMA.names, errors="ignore")
     return pd.concat([records, knobs.iloc[codes].reset_index(drop=True)], axis=1)

@@ -34,13 +34,12 @@ class Tally:
         self._parts = [summed.rename_columns([*self.keys, "rows"])]
 
 
-def row_hashes(table: pa.Table, columns: Sequence[str], seed: int = 0) -> np.ndarray:
-    """64 bits for each row, which depend only on its values in these columns."""
+def row_hashes(table: pa.Table, columns: Sequence[str], seed: int | np.ndarray = 0) -> np.ndarray:
+    """64 bits for each row, which depend only on the seed (or its own seed) and its values in these columns."""
     hashes = np.full(len(table), seed, np.uint64)
     for name in columns:
         coded = table[name].combine_chunks().dictionary_encode()
-        of_value = pd.util.hash_array(
-            np.array([*coded.dictionary.cast(pa.string()).to_pylist(), ""], object), categorize=False
-        )
+        values = coded.dictionary.cast(pa.int64()) if pa.types.is_timestamp(coded.type.value_type) else coded.dictionary
+        of_value = np.append(pd.util.hash_array(values.to_numpy(zero_copy_only=False), categorize=False), np.uint64(1))
         hashes = pd.util.hash_array(hashes) ^ of_value[coded.indices.fill_null(-1).to_numpy()]
     return pd.util.hash_array(hashes)

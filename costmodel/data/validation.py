@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from collectors.bench import BUSY_RATIO
 from collectors.measurement import CacheMode, Status
 from collectors.progress import Progress, silent
-from collectors.schema import KEY
+from collectors.schema import KEY, UNKNOWN
 from collectors.shards import DamagedShard
 from costmodel.data.groups import labelled
 from costmodel.data.reading import Dataset, scan
@@ -62,13 +62,13 @@ def _rules(table: pa.Table) -> Iterator[tuple[str, np.ndarray]]:
     for column in (*KEY, "device_spec"):
         yield f"have no {column}", table[column].is_null().to_numpy()
     yield "have an unknown status", ~among("status", list(Status))
-    yield "have an unknown cache mode", ~among("cache", list(CacheMode))
+    yield "have an unknown cache mode", ~among("cache", [*CacheMode, UNKNOWN])
     yield "failed, yet have a latency", ~ok & table["latency_us"].is_valid().to_numpy()
     timed = np.isfinite(latency) & (latency > 0)
     yield "are ok, yet have no positive, finite latency", ok & ~timed
     yield (
         "have a latency that is not the median of their raw timings",
-        ok & timed & ~np.isclose(latency, _medians(table["runs_us"]), 1e-4, 0),
+        ok & timed & ~among("timing", ["imported"]) & ~np.isclose(latency, _medians(table["runs_us"]), 1e-4, 0),
     )
 
 

@@ -9,6 +9,7 @@ from collectors.device import Device
 from collectors.program import Program
 from costmodel.kernels.plan import Plan
 from costmodel.kernels.schedule import Knobs, Schedule
+from costmodel.tasks.operators import Conv2d, Operator
 
 
 class Family(Protocol):
@@ -33,6 +34,13 @@ class Family(Protocol):
 @cache
 def device_code(*names: str) -> str:
     return "".join((Path(__file__).parent / name).read_text() for name in names)
+
+
+def image_fields(task: Operator | None) -> list[int]:
+    """H, W, C, P, Q, S, stride and pad, as every family's `Problem` lists them."""
+    if not isinstance(task, Conv2d):
+        return [0] * 8
+    return [task.height, task.width, task.channels, *task.output_shape[1:3], task.filter, task.stride, task.padding]
 
 
 def defines(values: Mapping[str, object], spell: Callable[[str], str] = str.upper) -> str:

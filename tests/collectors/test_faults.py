@@ -11,7 +11,9 @@ import pytest
 
 import costmodel
 from collectors.collector import Collector, Settings
+from collectors.job import Job
 from costmodel.kernels import catalog
+from costmodel.search.sampling import SampledTask
 from tests.support import ROOT, doubling, measure
 
 PRELUDE = "#include <math.h>\n#include <stdio.h>\n#include <stdlib.h>\n#include <unistd.h>"
@@ -117,7 +119,7 @@ def test_an_unwritten_integer_is_caught_even_if_it_should_be_zero(collector):
     assert statuses(measure(collector, task)) == ["ok", "wrong_result"]
 
 
-def test_an_atomic_sum_is_cleared_before_every_launch():
+def test_an_atomic_sum_is_cleared_before_every_launch(cpu, tmp_path):
     task = costmodel.CustomKernel(
         name="total",
         language="c",
@@ -134,6 +136,8 @@ def test_an_atomic_sum_is_cleared_before_every_launch():
     result = costmodel.tune(task, device="cpu")
     assert [trial.status for trial in result.history] == ["ok"] * 4
     assert [result.kernel(np.ones(120, np.float32))[0] for _ in range(2)] == [120, 120]
+    Job([SampledTask(task=task)], [cpu], tmp_path).run()
+    assert costmodel.read(tmp_path)["clearing_timed"].tolist() == [False] * 4
 
 
 def test_a_hang_is_ended_and_leaves_no_process(cpu):

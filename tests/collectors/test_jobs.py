@@ -23,7 +23,7 @@ from costmodel.search.sampling import SampledTask
 from tests.support import COMMAND, command, doubling, wait_until
 
 HEADERS = "#include <fcntl.h>\n#include <stdlib.h>\n#include <unistd.h>"
-TASKS = f"task=[{','.join(f'linear-{m}x48x64' for m in range(40, 52))}]"
+TASKS = f"task=[{','.join(f'linear-{m}x100x260' for m in range(40, 52))}]"
 
 
 def collect(out, *more):

@@ -9,8 +9,8 @@ import numpy as np
 
 from collectors.device import Device
 from collectors.program import Launch, Pointer, Scratch, Source, Value
-from costmodel.kernels.family import defines, device_code
-from costmodel.kernels.plan import Column, ceil_div, round_up
+from costmodel.kernels.family import defines, device_code, image_fields
+from costmodel.kernels.plan import Column, Loop, ceil_div, round_up
 from costmodel.tasks.operators import Conv2d, Operator
 
 
@@ -83,6 +83,11 @@ class Blocking:
     span: Column
     scratch_values: Column  # per thread
 
+    def thread_loops(self) -> tuple[Loop, Loop]:
+        return Loop("parallel_rows", None, self.row_parts, self.rows), Loop(
+            "parallel_columns", "parallel_rows", self.column_parts, self.columns
+        )
+
     def k_blocks(self, task: Operator) -> Column:
         return task.mnk[2] // self.span * ceil_div(self.span, self.kc)
 
@@ -106,17 +111,7 @@ def source(file: str, isa: str, **knobs: int) -> Source:
 
 
 def launch(task: Operator, blocks: Blocking, pack: int) -> Launch:
-    image = [0] * 8
-    if isinstance(task, Conv2d) and is_image(task):
-        image = [
-            task.height,
-            task.width,
-            task.channels,
-            *task.output_shape[1:3],
-            task.filter,
-            task.stride,
-            task.padding,
-        ]
+    image = image_fields(task if is_image(task) else None)
     scratch_values = int(round_up(blocks.scratch_values, 16))
     sizes = [blocks.mc, blocks.nc, blocks.kc, blocks.span, pack, blocks.row_parts, blocks.column_parts, scratch_values]
     problem = struct.pack("19q", *task.mnk, *image, *map(int, sizes))

@@ -74,8 +74,7 @@ class Dot:
             time_us=overlapped(us["multiply"], us["stream"], us["reread"]) + serial_us,
             facts=costs.shared_facts(task, knobs, blocks, device),
             loops=(
-                Loop("parallel_rows", None, blocks.row_parts, blocks.rows),
-                Loop("parallel_columns", "parallel_rows", blocks.column_parts, blocks.columns),
+                *blocks.thread_loops(),
                 Loop("row_blocks", "parallel_columns", row_blocks, blocks.mc),
                 Loop("k_blocks", "row_blocks", k_blocks, blocks.kc),
                 Loop("column_tiles", "k_blocks", columns / nr, nr, blocks.columns / columns),

@@ -89,8 +89,7 @@ class Outer:
             time_us=overlapped(us["multiply"], us["stream"], us["reread"]) + serial_us,
             facts=costs.shared_facts(task, knobs, blocks, device),
             loops=(
-                Loop("parallel_rows", None, blocks.row_parts, blocks.rows),
-                Loop("parallel_columns", "parallel_rows", blocks.column_parts, blocks.columns),
+                *blocks.thread_loops(),
                 Loop("column_blocks", "parallel_columns", column_blocks, blocks.nc),
                 Loop("row_blocks", "column_blocks", row_blocks, blocks.mc),
                 Loop("k_blocks", "row_blocks", k_blocks, blocks.kc),

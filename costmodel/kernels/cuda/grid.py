@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from collectors.device import Device
 from collectors.program import Argument, Pointer, Scratch, Value
+from costmodel.kernels.family import image_fields
 from costmodel.kernels.plan import Column, ceil_div
 from costmodel.kernels.schedule import Knobs, Schedule
-from costmodel.tasks.operators import Conv2d, Operator
+from costmodel.tasks.operators import Operator
 
 SPLITS = (1, 2, 4, 8)
 MOST_SPLIT_BLOCKS = 400  # with more, the device is full without splitting. The same on every device, like the space.
@@ -57,17 +58,7 @@ def contiguous_values(task: Operator) -> int:
 
 def trailing_arguments(task: Operator, schedule: Schedule) -> tuple[Argument, ...]:
     """The output, the split-K workspace and `Problem`: how every family's parameters end."""
-    image = [0] * 8
-    if isinstance(task, Conv2d):
-        image = [
-            task.height,
-            task.width,
-            task.channels,
-            *task.output_shape[1:3],
-            task.filter,
-            task.stride,
-            task.padding,
-        ]
+    image = image_fields(task)
     splits = schedule["splits"]
     parked = Grid.of(task, schedule).tiles * splits if splits > 1 else 0
     return (

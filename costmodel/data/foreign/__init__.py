@@ -1,0 +1,1 @@
+"""Other tuners' logs, read as JSON with none of those tools installed."""
