@@ -22,7 +22,10 @@ from collectors.workload import Workload
 
 # A GPU is kept fed. On a CPU the parent's own work would disturb the timing, so the two take turns.
 IN_FLIGHT = {"cuda": 8, "cpu": 1}
-WORKER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_PROC_BIND": "true", "OMP_DYNAMIC": "false"}
+WORKER_ENVIRONMENT = {
+    "cuda": {"OPENBLAS_NUM_THREADS": "1"},
+    "cpu": {"OPENBLAS_NUM_THREADS": "1", "OMP_PROC_BIND": "true", "OMP_DYNAMIC": "false"},
+}
 PATIENCE = 4  # how much slower than the checked launch the timed ones may be
 CHECK_BYTES_PER_S = 100e6  # checking and restoring outputs is not the program's time
 
@@ -155,7 +158,8 @@ class Collector:
                 except (ChildDied, TimeoutError):  # of damage that an earlier program did
                     self.close()
             try:
-                self._worker, self._unused = Child("collectors.worker", WORKER_ENVIRONMENT), True
+                self._worker = Child("collectors.worker", WORKER_ENVIRONMENT[self.target.device.kind])
+                self._unused = True
                 self._worker.send(Start(self.target, self._harness, self._usual_probe_us))
                 self._usual_probe_us = self._worker.receive(START_LIMIT_S)
                 return self._load(self._worker, workload)

@@ -6,6 +6,8 @@ import re
 import signal
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -37,10 +39,12 @@ def main() -> None:
         options = (shipped("conf") / name / "config.yaml").read_text().partition("\n\n")[2]
         print(f"costmodel {name}: {COMMANDS[name]}.\n\nSet these as option=value:\n\n{options}")
     else:
-        _run_reporting(name, arguments)
+        with _reporting(name):
+            _run(name, arguments)
 
 
-def _run_reporting(name: str, arguments: list[str]) -> None:
+@contextmanager
+def _reporting(name: str) -> Iterator[None]:
     from hydra.errors import HydraException
     from omegaconf.errors import OmegaConfBaseException
 
@@ -48,14 +52,14 @@ def _run_reporting(name: str, arguments: list[str]) -> None:
     from costmodel.tasks.operators import TaskError
 
     try:
-        _run(name, arguments)
+        yield
     except KeyboardInterrupt:
         _fail("interrupted", 128 + signal.SIGINT)
-    except (UserError, TaskError, OSError) as error:
-        _fail(str(error))
     except (HydraException, OmegaConfBaseException) as error:
         cause = re.split(r"\n+(?:To append|Config search path|See https|\s+full_key)", str(error))[0]
         _fail(f"{cause}\nSee `costmodel {name} --help`.")
+    except (UserError, TaskError, OSError) as error:
+        _fail(str(error))
 
 
 def _run(name: str, arguments: list[str]) -> None:
@@ -83,11 +87,11 @@ def run_job(name: str, out_varies: bool, config: Any) -> None:
     """One job, here or on a cluster's node."""
     from costmodel.cli.options import Options
 
-    with warnings.catch_warnings():
+    options = Options(config, out_varies)
+    # In a multirun an error travels back to the launcher, after Hydra has said which job it was.
+    with warnings.catch_warnings(), nullcontext() if options.multirun else _reporting(name):
         warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
-        importlib.import_module(f"costmodel.cli.{'importing' if name == 'import' else name}").run(
-            Options(config, out_varies)
-        )
+        importlib.import_module(f"costmodel.cli.{'importing' if name == 'import' else name}").run(options)
 
 
 def _quoted_if_needed(argument: str) -> str:

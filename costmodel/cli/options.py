@@ -19,7 +19,8 @@ class Options:
         self._values: Any = OmegaConf.to_container(config, resolve=True)
         hydra = HydraConfig.get()
         self._launch_folder = Path(hydra.runtime.cwd)  # a job may run elsewhere
-        self._job_number = hydra.job.num if hydra.mode is RunMode.MULTIRUN and not out_varies else None
+        self.multirun = hydra.mode is RunMode.MULTIRUN
+        self._job_number = hydra.job.num if self.multirun and not out_varies else None
 
     def given(self, name: str) -> bool:
         return self._values[name] not in (None, "???", "")

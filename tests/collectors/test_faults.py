@@ -4,7 +4,6 @@ import os
 import runpy
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from collectors.collector import Collector, Settings
 from collectors.job import Job
 from costmodel.kernels import catalog
 from costmodel.search.sampling import SampledTask
-from tests.support import ROOT, doubling, measure
+from tests.support import ROOT, doubling, measure, processes_with
 
 PRELUDE = "#include <math.h>\n#include <stdio.h>\n#include <stdlib.h>\n#include <unistd.h>"
 FAULTS = {
@@ -42,8 +41,7 @@ def statuses(results):
 
 
 def children():
-    threads = Path("/proc/self/task").iterdir()
-    return {pid for thread in threads for pid in (thread / "children").read_text().split()}
+    return processes_with(f"PPid:\t{os.getpid()}\n", "status")
 
 
 def test_each_fault_has_its_status_and_harms_no_neighbour(collector):

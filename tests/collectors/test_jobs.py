@@ -20,7 +20,7 @@ from collectors.schema import KEY
 from collectors.shards import list_shards
 from costmodel.data.validation import validate
 from costmodel.search.sampling import SampledTask
-from tests.support import COMMAND, command, doubling, wait_until
+from tests.support import COMMAND, command, doubling, processes_with, wait_until
 
 HEADERS = "#include <fcntl.h>\n#include <stdlib.h>\n#include <unistd.h>"
 TASKS = f"task=[{','.join(f'linear-{m}x100x260' for m in range(40, 52))}]"
@@ -41,17 +41,6 @@ def job(cpu, out, programs=5, **options):
     return Job(
         [SampledTask(task=costmodel.task("linear-40x48x64", "float32"), programs=programs)], [cpu], out, **options
     )
-
-
-def processes_with(marker):
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            if marker.encode() in (process / "environ").read_bytes():
-                found.append(process.name)
-        except OSError:
-            continue
-    return found
 
 
 def test_a_row_says_how_it_was_measured(cpu, tmp_path):

@@ -2,6 +2,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -101,6 +102,7 @@ def test_a_stopped_process_does_not_count_as_the_kernels_time(collector):
     assert max(result.runs_us) < 300_000 / 8
 
 
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs the scheduler's statistics")
 def test_a_rival_for_every_core_gets_the_row_flagged(collector, cpu):
     task = support.doubling(["for (volatile int i = 0; i < 3000000; i++) {}"])
     rivals = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3 * cpu.device.units)]

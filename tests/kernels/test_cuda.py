@@ -8,14 +8,16 @@ import pytest
 
 import costmodel
 from collectors.builder import Binary, Builder
-from collectors.collector import harness_source
+from collectors.collector import Collector, harness_source
 from collectors.cuda import driver
 from collectors.cuda.describe import gpu_target
 from collectors.program import TensorMap
+from collectors.targets import find_targets
 from costmodel.data.replay import recorded_devices
 from costmodel.kernels import catalog
 from costmodel.kernels.family import device_code
 from costmodel.kernels.schedule import Schedule
+from costmodel.search.vendor import compare
 from tests.support import A100, H100, T4, gpu, measure
 
 DEVICES = [T4, A100, gpu("rtx-4090", "sm_89", 128, 99), H100, gpu("b200", "sm_100", 148, 227)]
@@ -168,8 +170,18 @@ def test_a_gpu_kernel_takes_each_library():
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("device", ["cuda:0", "cuda:0/32sm"])
-def test_timings_agree_with_the_recorded_ones(device):
-    result = costmodel.tune("linear-1024x3072x768", trials=8, device=device)
-    recorded = costmodel.read("h200-32sm" if "/" in device else "h200", task=result.task.name)
-    assert result.latency_us == pytest.approx(recorded["latency_us"].min(), rel=0.3)
+@pytest.mark.parametrize(("device", "sms"), [("cuda:0", None), ("cuda:0/32sm", 32)])
+@pytest.mark.parametrize("name", ["linear-1024x3072x768", "conv2d-b4-28x28x128-o128-f3s2"])
+def test_wgmma_is_right_on_a_whole_gpu_and_on_a_partition(device, sms, name):
+    (target,), task = find_targets(device), costmodel.task(name, "float16")
+    assert sms in (None, target.device.units)
+    schedules = random.Random(0).sample(catalog.FAMILIES["wgmma"].space(task, target.device), 24)
+    with Collector(target) as collector:
+        assert {result.status for result in measure(collector, task, schedules)} == {"ok"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "library"), [("linear-64x64x512", "cuBLAS"), ("conv2d-b1-9x9x64-o64-f3s1", "cuDNN")])
+def test_the_vendor_library_agrees_and_is_timed(name, library):
+    times_us = compare(costmodel.tune(name, trials=0), find_targets()[0], rounds=1)
+    assert set(times_us) == {"costmodel", library} and min(times_us.values()) > 0
