@@ -12,58 +12,56 @@ import pandas as pd
 
 import costmodel
 from collectors.schema import KEY
+from collectors.shards import list_shards
 from collectors.targets import find_targets
 from costmodel.cli.display import progress_bars
 from costmodel.data.validation import validate
 from costmodel.kernels import catalog
 
-PROGRAMS = 200
+PROGRAMS = 400
+ROWS_AHEAD = 2000  # the task list grows, so that every job has work left when it is killed
+EARLY_S = 3  # most kills fall within this of the start: on imports, resuming, or the first programs
+LATE_S = 7  # the others fall within this of the job's first shard
+LATE_SHARE = 0.2
+
+
+def kill_once(command: list[str], out: Path, moments: random.Random) -> float | None:
+    """For a late kill, returns the seconds of work that no shard holds."""
+    late, before = moments.random() < LATE_SHARE, len(list_shards(out))
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while late and len(list_shards(out)) == before and process.poll() is None:
+            time.sleep(0.1)
+        time.sleep(moments.uniform(0, LATE_S if late else EARLY_S))
+        assert process.poll() is None, "the job ended by itself"
+        process.kill()
+        killed = time.time()
+    return killed - max(shard.stat().st_mtime for shard in list_shards(out)) if late else None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
-    parser.add_argument("--longest", type=float, default=4.5, help="seconds that a job may live")
-    options = parser.parse_args()
-    moments, rows, worst_loss_s, fruitful = random.Random(0), 0, 0.0, 0
-    device = find_targets()[0].device
+    kills, moments, device = parser.parse_args().kills, random.Random(0), find_targets()[0].device
+    tasks, losses_s, rows, expected = [], [], 0, 0
     with tempfile.TemporaryDirectory() as folder, progress_bars() as progress:
-        out, tasks = Path(folder, "data"), []
-        out.mkdir()
-        for kill in range(options.kills):
-            # The list grows, so that every job has work left when it is killed.
-            while len(tasks) * PROGRAMS < rows + 4000:
-                tasks.append(catalog.on_device(costmodel.task(f"linear-{200 + len(tasks)}x256x320"), device))
-            command = [
-                sys.executable,
-                "-m",
-                "costmodel",
-                "collect",
-                f"task=[{','.join(map(str, tasks))}]",
-                f"programs={PROGRAMS}",
-                f"out={out}",
-            ]
-            started = time.time()
-            with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-                time.sleep(moments.uniform(0, options.longest))
-                assert process.poll() is None, "the job ended by itself"
-                process.kill()
-                killed = time.time()
-            shards = list(out.glob("*.parquet"))
-            worst_loss_s = max(worst_loss_s, killed - max([started, *(shard.stat().st_mtime for shard in shards)]))
-            records = pd.read_parquet(out, columns=list(KEY)) if shards else pd.DataFrame()
+        out = Path(folder)
+        for kill in range(kills):
+            while expected < rows + ROWS_AHEAD:
+                tasks.append(catalog.on_device(costmodel.task(f"linear-{200 + len(tasks)}x400x600"), device))
+                expected += min(PROGRAMS, len(catalog.space(tasks[-1], device)))
+            options = [f"task=[{','.join(map(str, tasks))}]", f"programs={PROGRAMS}", f"out={out}"]
+            command = [sys.executable, "-m", "costmodel", "collect", *options]
+            if (loss_s := kill_once(command, out, moments)) is not None:
+                losses_s.append(loss_s)
+            records = pd.read_parquet(out, columns=list(KEY)) if list_shards(out) else pd.DataFrame()
             assert len(records) >= rows and not records.duplicated().any(), f"kill {kill} harmed the dataset"
-            fruitful, rows = fruitful + (len(records) > rows), len(records)
-            progress("Kills", kill + 1, options.kills)
+            rows = len(records)
+            progress("Kills", kill + 1, kills)
         subprocess.run(command, check=True)
         findings, statuses = validate(out), pd.read_parquet(out, columns=["status"])["status"]
-    expected = sum(min(PROGRAMS, len(catalog.space(task, device))) for task in tasks)
     assert not findings.faults and findings.rows == expected and set(statuses) == {"ok"}, findings
-    print(f"{options.kills} kills, {fruitful} of them after the job had stored rows. The folder opened after each.")
-    print(
-        f"In the end {findings.rows:,} of {expected:,} rows, no duplicates. "
-        f"At most {worst_loss_s:.1f} s passed between a job's start or last shard and its kill."
-    )
+    print(f"{kills} kills, and the folder opened after each. In the end: all {expected:,} rows, and no duplicates.")
+    print(f"The {len(losses_s)} kills that came after a job's first shard lost at most {max(losses_s):.1f} s of work.")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Runs a tuned CUDA program on a caller's arrays, on the caller's current stream."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import cupy as cp
@@ -30,7 +31,7 @@ class CudaBackend:
             raise TypeError("torch and CuPy arrays may be on different streams; pass arrays of one library")
         with cp.cuda.Device(self._ordinal):
             stream, scratch = self._current_stream("torch" in libraries)
-            with stream:
+            with _current(stream):
                 given = iter(arrays)
                 originals = [next(given) if parameter.given else None for parameter in parameters]
                 dense = [
@@ -65,6 +66,17 @@ class CudaBackend:
             )
         array = cp.empty(parameter.shape, parameter.dtype)
         return fill(array, 0, stream) if zeroed else array
+
+
+@contextmanager
+def _current(stream: Any) -> Iterator[None]:
+    """Not `with stream`, which on leaving forgets a stream that the caller chose by `use()`."""
+    previous = cp.cuda.get_current_stream()
+    stream.use()
+    try:
+        yield
+    finally:
+        previous.use()
 
 
 def _address(array: Any) -> int:
