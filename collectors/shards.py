@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 
 from collectors.errors import DatasetError
 from collectors.files import locked, replacing, write_text
-from collectors.schema import SCHEMA, check_schema
+from collectors.schema import SCHEMA, VERSION, VERSION_KEY, check_schema
 
 FLUSH_S = 2.0
 ROW_GROUP_ROWS = 1 << 17
@@ -70,19 +70,29 @@ def read_shard(
     schema, wanted = _schema_of(tuple(columns or SCHEMA.names), coded), None if tasks is None else set(tasks)
     try:
         with pa.OSFile(str(path)) as source:
-            metadata = pq.read_metadata(source)
-            check_schema(metadata.schema.to_arrow_schema(), path)
-            file = pq.ParquetFile(source, metadata=metadata, read_dictionary=TEXT, page_checksum_verification=True)
+            file = _opened(source, path)
             for group in range(file.num_row_groups):
                 keep = None if wanted is None else _rows_of_tasks(file, group, wanted)
                 if wanted is None or keep is not None:
-                    table = file.read_row_group(group, schema.names, use_threads=metadata.num_rows > THREADED_ROWS)
+                    table = file.read_row_group(group, schema.names, use_threads=file.metadata.num_rows > THREADED_ROWS)
                     table = table if keep is None else table.filter(keep)
                     yield table if table.schema == schema else table.select(schema.names).cast(schema)
     except (FileNotFoundError, PermissionError):
         raise
     except (OSError, pa.ArrowException) as error:
         raise DamagedShard(path, error) from None
+
+
+def _opened(source: pa.NativeFile, path: Path) -> pq.ParquetFile:
+    try:
+        file = pq.ParquetFile(source, read_dictionary=TEXT, page_checksum_verification=True)
+    except KeyError:  # it lacks a column, which the check below names
+        file = pq.ParquetFile(source)
+    # Only our writer sets the version, and it writes every column. With thousands of shards, looking costs seconds.
+    version = (file.metadata.metadata or {}).get(VERSION_KEY)
+    if version != str(VERSION).encode() or file.metadata.num_columns != len(SCHEMA):
+        check_schema(file.schema_arrow, path)
+    return file
 
 
 @cache
