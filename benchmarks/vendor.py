@@ -12,6 +12,8 @@ import costmodel
 from collectors.collector import Collector
 from collectors.targets import find_targets
 from costmodel.cli.display import progress_bars, show_table
+from costmodel.search.loop import Budget
+from costmodel.search.method import Method
 from costmodel.search.runners import LiveRunner
 from costmodel.search.tuning import Tuner
 from costmodel.search.vendor import OURS, compare, speed_up
@@ -31,7 +33,7 @@ def main() -> None:
     if target.device.kind == "cpu":
         tasks = tasks[(tasks["network"] == "bert-base") | tasks["task"].str.startswith("conv2d-b1-")]
     trials = TRIALS[target.device.kind] if options.trials is None else options.trials
-    tuner, rows = Tuner(trials=trials, model=options.model, reuse=False), []
+    tuner, rows = Tuner(Budget(trials), Method(model=options.model), reuse=False), []
     with Collector(target) as collector, progress_bars() as progress:
         for name in tasks["task"]:
             start = time.perf_counter()

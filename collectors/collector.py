@@ -68,6 +68,11 @@ class Collector:
             self._worker.close()
         self._worker = self._loaded = None
 
+    def unload(self) -> None:
+        """Frees the task's memory, and keeps the worker."""
+        if self._worker:
+            self._worker_with(Workload(buffers=(), tolerance=0, launches=1))
+
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Keeps this host's other jobs off the device."""

@@ -1,6 +1,8 @@
 """Where things are kept, and writes and locks that survive a kill."""
 
 import fcntl
+import hashlib
+import json
 import os
 import uuid
 from collections.abc import Iterator
@@ -11,6 +13,11 @@ from pathlib import Path
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "costmodel"
     return Path(os.environ.get("COSTMODEL_CACHE") or default).expanduser().absolute()
+
+
+def digest(key: object) -> str:
+    """A file name for any JSON value."""
+    return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
 
 
 @contextmanager

@@ -59,6 +59,10 @@ class Launch:
     shared_bytes: int = 0
     persistent: bool = False  # launch no more blocks than fit on the device at once
 
+    @property
+    def workspace_bytes(self) -> int:
+        return sum(argument.size_bytes for argument in self.arguments if isinstance(argument, Scratch))
+
 
 @dataclass(frozen=True, slots=True)
 class Program:

@@ -11,42 +11,66 @@ if TYPE_CHECKING:
     from costmodel.data.reading import read
     from costmodel.kernels.custom import CustomKernel
     from costmodel.kernels.parameters import InOut, Output
-    from costmodel.models.interface import ModelError
+    from costmodel.models.features import plan_features
+    from costmodel.models.interface import CostModel, ModelError
+    from costmodel.models.novelty import FarFromTraining
+    from costmodel.models.registry import load_model
+    from costmodel.search.asking import Search, constrained_space
+    from costmodel.search.dynamic import DynamicKernel
     from costmodel.search.loop import TuningError
     from costmodel.search.result import TuneResult
-    from costmodel.search.tuning import tune
+    from costmodel.search.tuning import tune, tune_network
+    from costmodel.search.variants import Variants
     from costmodel.tasks.names import task
     from costmodel.tasks.operators import TaskError
 
 __all__ = [
+    "CostModel",
     "CustomKernel",
     "DatasetError",
     "DeviceError",
+    "DynamicKernel",
+    "FarFromTraining",
     "InOut",
     "ModelError",
     "Output",
+    "Search",
     "TaskError",
     "TuneResult",
     "TuningError",
+    "Variants",
+    "constrained_space",
+    "load_model",
+    "plan_features",
     "read",
     "task",
     "tune",
+    "tune_network",
 ]
 
 # Imported on first use, so that `import costmodel` and `costmodel --help` stay instant.
 _MODULE_OF = {
+    "CostModel": "costmodel.models.interface",
     "CustomKernel": "costmodel.kernels.custom",
     "DatasetError": "collectors.errors",
     "DeviceError": "collectors.errors",
+    "DynamicKernel": "costmodel.search.dynamic",
+    "FarFromTraining": "costmodel.models.novelty",
     "InOut": "costmodel.kernels.parameters",
     "ModelError": "costmodel.models.interface",
     "Output": "costmodel.kernels.parameters",
+    "Search": "costmodel.search.asking",
     "TaskError": "costmodel.tasks.operators",
     "TuneResult": "costmodel.search.result",
     "TuningError": "costmodel.search.loop",
+    "Variants": "costmodel.search.variants",
+    "constrained_space": "costmodel.search.asking",
+    "load_model": "costmodel.models.registry",
+    "plan_features": "costmodel.models.features",
     "read": "costmodel.data.reading",
     "task": "costmodel.tasks.names",
     "tune": "costmodel.search.tuning",
+    "tune_network": "costmodel.search.tuning",
 }
 
 

@@ -9,9 +9,8 @@ import numpy as np
 
 from collectors.bench import LaunchError
 from collectors.builder import Binary
-from collectors.cuda import driver
+from collectors.cuda.tensor_map import encode_tensor_map
 from collectors.device import Target
-from collectors.errors import DeviceError
 from collectors.program import Argument, Launch, Pointer, Scratch, TensorMap, Value
 
 CUDA_ERRORS = (cp.cuda.driver.CUDADriverError, cp.cuda.runtime.CUDARuntimeError)
@@ -22,6 +21,7 @@ class CudaLauncher:
 
     def __init__(self, binary: Binary, launch: Launch, target: Target) -> None:
         self._launch, self._grid = launch, launch.grid
+        self.scratch = [argument for argument in launch.arguments if isinstance(argument, Scratch)]
         try:
             self._function, self.resident_blocks = _load(
                 binary.path, binary.entry, int(np.prod(launch.block)), launch.shared_bytes, target.ordinal
@@ -36,7 +36,7 @@ class CudaLauncher:
         launch = self._launch
         try:
             arguments = tuple(_resolve(argument, addresses, scratch) for argument in launch.arguments)
-        except DeviceError as error:
+        except ValueError as error:
             raise LaunchError(str(error)) from None
 
         def start() -> None:
@@ -72,7 +72,7 @@ def _resolve(argument: Argument, addresses: Sequence[int], scratch: Callable[[Sc
 
 @lru_cache(maxsize=4096)
 def _tensor_map(view: TensorMap, address: int) -> np.ndarray:
-    return _by_value(driver.encode_tensor_map(view, address))
+    return _by_value(encode_tensor_map(address, view.shape, view.width, view.rows, view.window))
 
 
 @lru_cache(maxsize=4096)

@@ -6,10 +6,15 @@ batch: null  # with network: its tokens or images, or a list of them
 tasks: null  # a CSV file with a column of task names
 kernel: null  # a Python file that sets TASKS to tasks of your own kernels
 dtype: null  # float16 or float32; by default float16 on a GPU and float32 on a CPU
-trials: 32  # programs to measure for each task; 0 takes the model's first pick
+trials: null  # programs to measure: 32 unless seconds is given; 0 takes the model's first pick
+seconds: null  # a budget in time, instead or as well
+budget: each  # each task gets the budget; or it is shared, and goes to the tasks that can gain most
 out: runs/tuning
-search: guided  # guided or random
-model: null  # a shipped model's name or a folder; by default the shipped transformer, where it knows the kernels
+search: guided  # guided, evolution, ranked, moses, finetune or random
+space: whole  # or constrained: the twentieth that the hardware's constraints keep
+workspace_bytes: null  # the most working memory that a kernel may need
+draft: null  # a cheap model, such as analytic, whose best 256 are all that `model` ranks
+model: null  # a shipped model's name or a folder; by default the adapted or the shipped transformer
 device: auto  # the first GPU, else the CPU; cpu, cpu:THREADS, cuda:N; or a recorded device to replay, such as h100
 dataset: null  # where a recorded device's records are, if they are not shipped
 seed: 0

@@ -16,6 +16,8 @@ from costmodel.cli.display import progress_bars, show_table
 from costmodel.kernels import catalog
 from costmodel.models.experiments import train
 from costmodel.models.transformer import Transformer
+from costmodel.search.loop import Budget
+from costmodel.search.method import Method
 from costmodel.search.runners import LiveRunner
 from costmodel.search.sampling import SampledTask
 from costmodel.search.tuning import Tuner
@@ -56,7 +58,7 @@ def main(runs: Path) -> None:
     with Collector(target) as collector, progress_bars() as progress:
         for assignment in assignments:
             progress("Layers", len(rows), len(assignments))
-            result = Tuner(trials=TRIALS, model=model, reuse=False).tune(
+            result = Tuner(Budget(TRIALS), Method(model=model), reuse=False).tune(
                 assignment.task, LiveRunner(collector), progress
             )
             result.save(folder / "kernels" / result.task.name)

@@ -8,6 +8,7 @@ from collectors.files import write_text
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
 from costmodel.cli.plots import plot_predictions, plot_top_k
+from costmodel.cli.report import write_report
 from costmodel.models.experiments import evaluate
 
 
@@ -26,9 +27,22 @@ def run(options: Options) -> None:
     write_text(out / "metrics.json", json.dumps(metrics, indent=1) + "\n")
     plot_predictions(evaluation, out / "predictions.png")
     plot_top_k(evaluation, out / "top_k.png")
+    plots = {"Predicted against measured times": out / "predictions.png", "Top-k scores": out / "top_k.png"}
+    write_report(evaluation, options.text("model"), plots, out / "report.html")
     table = pd.DataFrame.from_dict(metrics["by_device"], orient="index").rename_axis("device").reset_index()
     table = table[
-        ["device", "tasks", "programs", "top_1", "top_5", "top_16", "random_top_1", "latency_error", "rank_correlation"]
+        [
+            "device",
+            "tasks",
+            "programs",
+            "top_1",
+            "top_5",
+            "top_16",
+            "random_top_1",
+            "latency_error",
+            "rank_correlation",
+            "coverage",
+        ]
     ]
     show_table(table.rename(columns=lambda name: name.replace("top_", "top-").replace("_", " ")), evaluation.title)
-    print(f"Wrote metrics.json, predictions.png and top_k.png in {out}")
+    print(f"Wrote report.html, metrics.json, predictions.png and top_k.png in {out}")

@@ -19,8 +19,12 @@ COMMANDS = {
     "dataset": "Summarise, validate, merge, compact or export datasets, or write a card",
     "train": "Train a cost model on a dataset",
     "evaluate": "Score a model on tasks that it has not seen",
+    "leaderboard": "Train and score models alike over several seeds, and write the table",
     "predict": "Add predicted latencies to a table of programs",
+    "transfer": "Adapt a neural model to another device's records",
+    "adapt": "Measure this machine for a minute, adapt the shipped model, and keep it if it is better",
     "tune": "Search for a task's fastest kernel",
+    "export": "Write a tuned kernel's source and a launcher that run without costmodel",
 }
 BAD_INPUT = 2
 
@@ -28,7 +32,7 @@ BAD_INPUT = 2
 def main() -> None:
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in ("-h", "--help"):
-        lines = "".join(f"  {command:<10}{purpose}\n" for command, purpose in COMMANDS.items())
+        lines = "".join(f"  {command:<13}{purpose}\n" for command, purpose in COMMANDS.items())
         print(
             f"usage: costmodel COMMAND [option=value ...] [--multirun]\n\n{lines}\n"
             "`costmodel COMMAND --help` lists the options."
@@ -77,6 +81,9 @@ def _run(name: str, arguments: list[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a traceback
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that waiting rows are saved
     ConfigStore.instance().store("shared", OmegaConf.load(shipped("conf") / "shared.yaml"), package="_global_")
+    tuning: Any = OmegaConf.load(shipped("conf") / "tune/config.yaml")
+    del tuning["defaults"]
+    ConfigStore.instance().store("tuning", tuning, package="_global_")
     varies = any(re.match(r"out=.*(,|\$\{)", argument) for argument in arguments)
     job = partial(run_job, name, varies)
     job.__module__ = __name__  # Hydra asks a task function where it lives

@@ -74,18 +74,21 @@ class Options:
         return out.with_stem(f"{out.stem}-{self._job_number}") if is_file else out / str(self._job_number)
 
     def dataset(self) -> list[Path | str]:
+        return self.located(self.items("dataset"))
+
+    def located(self, datasets: Any) -> list[Path | str]:
         from costmodel.data.reading import SHIPPED
 
         return [
             name if name in SHIPPED and not self.resolve(name).exists() else self.resolve(name)
-            for name in map(str, self.items("dataset"))
+            for name in map(str, datasets if isinstance(datasets, list) else [datasets])
         ]
 
-    def model(self) -> Path | str:
+    def model(self, option: str = "model") -> Path | str:
         from costmodel.models.interface import DESCRIPTION_FILE
         from costmodel.models.registry import CLASSES
 
-        name, folder = self.text("model"), self.path("model")
+        name, folder = self.text(option), self.path(option)
         return name if name in CLASSES and not (folder / DESCRIPTION_FILE).exists() else folder
 
     def test(self) -> list[str] | None:

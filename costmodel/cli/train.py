@@ -2,35 +2,42 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 
-from collectors.errors import UserError
 from collectors.files import write_text
 from costmodel.cli.display import progress_bars
+from costmodel.cli.models import new_model
 from costmodel.cli.options import Options
+from costmodel.data.splits import Split
 from costmodel.models.experiments import train
-from costmodel.models.registry import model_class
+from costmodel.models.interface import CostModel, ModelError
+
+CHECKPOINT_FILE = "checkpoint.safetensors"
 
 
 def run(options: Options) -> None:
-    settings, out = dict(options.raw("model")), options.own_output()
-    dataset, kind = options.dataset(), settings.pop("kind")
-    try:
-        model = model_class(kind)(**settings)
-    except TypeError as error:
-        raise UserError(f"the {kind} model does not take these settings: {error}") from None
-    out.mkdir(parents=True, exist_ok=True)  # better to fail now than after training
+    dataset, model, out = options.dataset(), new_model(options.raw("model")), options.own_output()
+    # Better to fail now than after training.
+    if type(model).save_weights is CostModel.save_weights:
+        raise ModelError(f"{model.kind} must define save_weights and load_weights to be trained into a folder")
+    out.mkdir(parents=True, exist_ok=True)
     with progress_bars() as progress:
         split = train(
             model,
             dataset,
             test=options.test(),
-            validation_share=options.number("validation", 0, 1),
             cache=options.cache_filter(),
             max_rows=options.whole("max_rows", 1),
             seed=options.whole("seed"),
+            checkpoint=out / CHECKPOINT_FILE,
             progress=progress,
         )
+    save_with_split(model, split, out)
+    (out / CHECKPOINT_FILE).unlink(missing_ok=True)
+
+
+def save_with_split(model: CostModel, split: Split, out: Path) -> None:
     model.save(out)
     write_text(out / "split.json", json.dumps(asdict(split), indent=1) + "\n")
-    print(f"Tasks: {len(split.train)} training, {len(split.validation)} validation, {len(split.test)} test.")
-    print(f"{model.provenance.note} Saved the {kind} model in {out}")
+    print(f"Tasks: {len(split.train)} for training and validation, {len(split.test)} for the test.")
+    print(f"{model.provenance.note} Saved the {model.kind} model in {out}")

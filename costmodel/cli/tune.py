@@ -1,47 +1,76 @@
 """`costmodel tune`"""
 
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
 import pandas as pd
 
+from collectors.progress import Progress
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
 from costmodel.cli.plots import plot_search
 from costmodel.cli.selection import selected_tasks
-from costmodel.kernels import catalog
+from costmodel.search.loop import Budget
+from costmodel.search.method import SEARCHES, SPACES, Method
 from costmodel.search.result import TuneResult
-from costmodel.search.runners import open_runner
-from costmodel.search.tuning import SEARCHES, Tuner
-from costmodel.tasks.operators import Operator
+from costmodel.search.runners import Runner, open_runner, task_on
+from costmodel.search.tuning import Tuner
+from costmodel.tasks.operators import Operator, Task
 
 
 def run(options: Options) -> None:
-    listed, out = selected_tasks(options), options.own_output()
-    tuner = Tuner(
-        trials=options.whole("trials"),
-        model=options.model() if options.given("model") else None,
-        search=options.choice("search", SEARCHES),
-        seed=options.whole("seed"),
-        reuse=options.switch("reuse"),
-    )
+    folders = tune_and_save(options)
+    each = ", a folder for each task" * (len(folders) > 1)
+    print(f"Wrote result.json, the kernel's source and search.png in {options.own_output()}{each}")
+
+
+def tune_and_save(options: Options) -> list[Path]:
     dataset = options.dataset() if options.given("dataset") else None
-    rows: list[dict[str, object]] = []
+    # A replay may name a task that another tool recorded.
+    listed: list[Task | str] = [*map(str, options.items("task"))] if dataset and options.given("task") else []
+    listed = listed or [task for task, _ in selected_tasks(options)]
+    folders: list[Path] = []
+    out, rows = options.own_output(), []
     with open_runner(options.text("device"), options.settings(), dataset) as runner, progress_bars() as progress:
-        tasks = list(dict.fromkeys(catalog.on_device(task, runner.device) for task, _ in listed))
-        several_dtypes = len({task.dtype for task in tasks}) > 1
-        for task in tasks:
-            if len(tasks) > 1:
-                progress("Tasks", len(rows), len(tasks))
-            result = tuner.tune(task, runner, progress)
-            folder = out if len(tasks) == 1 else out / (f"{task.name}-{task.dtype}" if several_dtypes else task.name)
-            result.save(folder)
-            plot_search(result, folder / "search.png")
+        counts = Counter(task_on(runner, task) for task in listed)
+        several_dtypes = len({task.dtype for task in counts}) > 1
+        for result in _results(options, counts, runner, progress):
+            name = result.task.name if result.has_source else f"task{len(folders)}"
+            folders.append(
+                out if len(counts) == 1 else out / (f"{name}-{result.task.dtype}" if several_dtypes else name)
+            )
+            result.save(folders[-1])
+            plot_search(result, folders[-1] / "search.png")
             rows.append(_row(result))
-        if len(tasks) > 1:
-            progress("Tasks", len(tasks), len(tasks))
+    if runner.uncounted and options.given("seconds"):
+        warnings.warn(f"the records lack the cost of {' and '.join(sorted(runner.uncounted))}", stacklevel=1)
     how = "replayed from records of" if runner.replayed else "measured on"
     show_table(pd.DataFrame(rows).dropna(axis=1, how="all"), f"Times {how} {runner.device.name}")
-    print(
-        f"Wrote result.json, the kernel's source and search.png in {out}{', a folder for each task' * (len(tasks) > 1)}"
+    return folders
+
+
+def _results(options: Options, counts: Counter[Task], runner: Runner, progress: Progress) -> Iterator[TuneResult]:
+    method = Method(
+        model=options.model() if options.given("model") else None,
+        draft=options.model("draft") if options.given("draft") else None,
+        search=options.choice("search", SEARCHES),
+        space=options.choice("space", SPACES),
+        workspace_bytes=options.whole("workspace_bytes") if options.given("workspace_bytes") else None,
+        seed=options.whole("seed"),
     )
+    shared = options.choice("budget", ("each", "shared")) == "shared"
+    trials = options.whole("trials") if options.given("trials") else None
+    seconds = options.number("seconds", 0, 1e8) if options.given("seconds") else None
+    tuner = Tuner(Budget.of(trials, seconds, len(counts) if shared else 1), method, options.switch("reuse"))
+    if shared:
+        yield from tuner.tune_together(counts, runner, progress)
+        return
+    for done, task in enumerate(counts, 1):
+        yield tuner.tune(task, runner, progress)
+        if len(counts) > 1:
+            progress("Tasks", done, len(counts))
 
 
 def _row(result: TuneResult) -> dict[str, object]:

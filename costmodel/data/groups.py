@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache as memoised
 
 import numpy as np
@@ -35,6 +35,9 @@ class Group:
     networks: tuple[str, ...]
     schedules: Sequence[Schedule]
     latency_us: np.ndarray  # the median, where a program was measured more than once
+
+    def only(self, rows: np.ndarray) -> "Group":
+        return replace(self, schedules=[self.schedules[row] for row in rows], latency_us=self.latency_us[rows])
 
 
 def labelled(table: pa.Table) -> pa.Table:

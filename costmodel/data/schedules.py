@@ -5,25 +5,22 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
+import orjson
+
 from costmodel.kernels.schedule import Knob, Schedule
+from costmodel.kernels.traces.trace import parse_trace
 
 
 @lru_cache(maxsize=1 << 14)
 def recorded_schedule(family: str, text: str) -> Schedule:
     """A list of steps gives the decisions in it. Knobs that hold lists give a knob for each entry."""
-    program = json.loads(text)
+    program = orjson.loads(text)
     if isinstance(program, list):
-        program = (
-            _ansor_decisions(program) if family == "ansor" else {f"sample{i}": d for i, (_, d) in enumerate(program[1])}
-        )
+        try:
+            return parse_trace(family, program)
+        except (ValueError, TypeError, LookupError):  # steps that are not TVM's are known by their numbers alone
+            program = {"step": orjson.loads(text)}
     return Schedule.of(family, **{name: value for knob in program.items() for name, value in _flattened(*knob)})
-
-
-def _ansor_decisions(steps: list[Any]) -> dict[str, Any]:
-    splits = [[step[3], *step[4]] for step in steps if step[0] == "SP"]  # the extent, then the inner factors
-    unrolling = [int(step[3].partition("$")[2]) for step in steps if step[0] == "PR" and "$" in step[3]]
-    positions = [step[3] for step in steps if step[0] == "CA"]
-    return {"steps": len(steps), "split": splits, "unroll": unrolling, "compute_at": positions}
 
 
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, Knob]]:

@@ -1,7 +1,8 @@
 """Splits by task, never by row. A test task is unseen on every device and in every dtype."""
 
+import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -13,28 +14,36 @@ from costmodel.tasks.networks import NETWORKS, network_tasks
 TEST_NETWORKS = (("qwen2.5-1.5b", "vit-large", "vgg-16"), ("darknet-53", "qwen2.5-0.5b", "t5-small"))
 TEST_SHARE = 0.2
 FEWEST_FOR_TEST = 5
-FEWEST_FOR_VALIDATION = 10
+# Ansor's keys give a convolution's padding as a word or as a number.
+PADDED_KEY = re.compile(r'(\["[^"]*conv.*), *("SAME"|"VALID"|\d+)\]')
 
 
 @dataclass(frozen=True)
 class Split:
     train: tuple[str, ...]
-    validation: tuple[str, ...]
     test: tuple[str, ...]
 
 
-def split_tasks(index: pd.DataFrame, test: Sequence[str] | None = None, validation_share: float = 0.12) -> Split:
+def split_tasks(index: pd.DataFrame, test: Sequence[str] | None = None) -> Split:
     """`test` names networks or tasks. None takes the usual test networks, or else a fifth of the tasks."""
-    tasks = sorted(set(index["task"]), key=lambda task: (zlib.crc32(task.encode()), task))
-    held_out = set(held_out_tasks(index, test))
-    rest = [task for task in tasks if task not in held_out]
-    if not rest:
+    held_out = held_out_tasks(index, test)
+    if not (rest := set(index["task"]) - set(held_out)):
         raise DatasetError("the test split takes every task, so none is left to train on")
-    count = round(validation_share * len(rest)) if len(rest) >= FEWEST_FOR_VALIDATION else 0
-    count = min(count, len(rest) - 1)
-    return Split(
-        train=tuple(sorted(rest[count:])), validation=tuple(sorted(rest[:count])), test=tuple(sorted(held_out))
-    )
+    return Split(train=tuple(sorted(rest)), test=tuple(held_out))
+
+
+def meaning(task: str) -> str:
+    """Equal for names that may be one task, spelt two ways."""
+    return match[1] if (match := PADDED_KEY.fullmatch(task)) else task
+
+
+def fold_of(task: str, count: int) -> int:
+    return zlib.crc32(task.encode()) % count
+
+
+def with_other_spellings(chosen: Iterable[str], tasks: Iterable[str]) -> list[str]:
+    meanings = set(map(meaning, chosen))
+    return sorted(task for task in tasks if meaning(task) in meanings)
 
 
 def held_out_tasks(index: pd.DataFrame, test: Sequence[str] | None) -> list[str]:
@@ -43,7 +52,7 @@ def held_out_tasks(index: pd.DataFrame, test: Sequence[str] | None) -> list[str]
         test = [network for usual in TEST_NETWORKS if set(usual) < networks for network in usual]
         if not test and len(tasks) >= FEWEST_FOR_TEST:
             ordered = sorted(tasks, key=lambda task: (zlib.crc32(task.encode()), task))
-            return sorted(ordered[-round(TEST_SHARE * len(tasks)) :])
+            return with_other_spellings(ordered[-round(TEST_SHARE * len(tasks)) :], tasks)
     held_out: set[str] = set()
     for name in test:
         found = set(index["task"][index["network"] == name]) | ({name} & tasks)
@@ -54,4 +63,4 @@ def held_out_tasks(index: pd.DataFrame, test: Sequence[str] | None) -> list[str]
                 f"the dataset has no network or task {name!r}; its networks: {', '.join(sorted(networks)) or 'none'}"
             )
         held_out |= found
-    return sorted(held_out)
+    return with_other_spellings(held_out, tasks)

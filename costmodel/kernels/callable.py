@@ -1,16 +1,15 @@
 """A compiled program as a Python function of arrays."""
 
 import sys
-import threading
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from collectors.builder import Binary
-from collectors.cpu.launcher import CpuLauncher
 from collectors.device import Target
-from collectors.program import Launch, Scratch
+from collectors.program import Launch
+from costmodel.kernels.cpu.backend import CpuBackend
 from costmodel.kernels.parameters import Parameter
 
 Library = Literal["numpy", "torch", "cupy"]
@@ -22,26 +21,35 @@ class Kernel:
     def __init__(
         self, name: str, parameters: Sequence[Parameter], binary: Binary, launch: Launch, target: Target
     ) -> None:
-        self._name, self._parameters, self._target = name, parameters, target
+        self._name, self._target = name, target
         self._given = [parameter for parameter in parameters if parameter.given]
+        self._accepted: set[tuple[Any, ...]] = set()
         self._backend: Any
         if target.device.kind == "cpu":
-            self._backend = CpuBackend(binary, launch)
+            self._backend = CpuBackend(binary, launch, parameters)
         else:
             from costmodel.kernels.cuda.backend import CudaBackend
 
-            self._backend = CudaBackend(binary, launch, target)
+            self._backend = CudaBackend(binary, launch, parameters, target)
 
     def __repr__(self) -> str:
         return f"<kernel {self._name} on {self._target.device.name}>"
 
     def __call__(self, *arrays: Any) -> Any:
-        if len(arrays) != len(self._given):
-            names = ", ".join(parameter.name for parameter in self._given)
-            raise TypeError(f"{self._name} takes {len(self._given)} arrays ({names}), but got {len(arrays)}")
-        for parameter, array in zip(self._given, arrays, strict=True):
-            self._check(parameter, array)
-        results = self._backend.run(self._parameters, arrays, library_of(arrays[0]) if arrays else "numpy")
+        # The full check takes longer than a small kernel, so each kind of call has it once.
+        try:
+            kinds = tuple([(type(a), a.shape, a.dtype, getattr(a.device, "id", a.device)) for a in arrays])
+            known = kinds in self._accepted
+        except (AttributeError, TypeError):
+            kinds, known = (), False
+        if not known:
+            if len(arrays) != len(self._given):
+                names = ", ".join(parameter.name for parameter in self._given)
+                raise TypeError(f"{self._name} takes {len(self._given)} arrays ({names}), but got {len(arrays)}")
+            for parameter, array in zip(self._given, arrays, strict=True):
+                self._check(parameter, array)
+            self._accepted.add(kinds)
+        results = self._backend.run(arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _check(self, parameter: Parameter, array: Any) -> None:
@@ -73,41 +81,3 @@ def library_of(array: Any) -> Library | None:
     if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
         return "torch"
     return "cupy" if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray) else None
-
-
-class CpuBackend:
-    def __init__(self, binary: Binary, launch: Launch) -> None:
-        self._launcher = CpuLauncher(binary, launch)
-        self._per_thread = threading.local()  # calls release the GIL, so they can overlap
-
-    def run(self, parameters: Sequence[Parameter], arrays: Sequence[Any], library: Library) -> list[Any]:
-        given = iter(arrays)
-        originals = [next(given) if parameter.given else None for parameter in parameters]
-        views = [
-            _as_numpy(array) if p.given else (np.zeros if p.role == "accumulator" else np.empty)(p.shape, p.dtype)
-            for p, array in zip(parameters, originals, strict=True)
-        ]
-        for parameter, view in zip(parameters, views, strict=True):
-            if parameter.written and not view.flags.writeable:
-                raise ValueError(f"{parameter.name} is read-only, but the kernel updates it")
-        dense = [view if view.flags.c_contiguous and view.flags.aligned else view.copy() for view in views]
-        self._launcher.entry(self._launcher.pack([array.ctypes.data for array in dense], self._scratch_address))
-        results = []
-        for parameter, original, view, array in zip(parameters, originals, views, dense, strict=True):
-            if parameter.role == "inout":
-                view[...] = array
-                results.append(original)
-            elif parameter.written:
-                results.append(sys.modules["torch"].from_numpy(array) if library == "torch" else array)
-        return results
-
-    def _scratch_address(self, scratch: Scratch) -> int:
-        mine = vars(self._per_thread)
-        if scratch.name not in mine:
-            memory = np.zeros(scratch.size_bytes + 64, np.uint8)
-            mine[scratch.name] = memory, memory.ctypes.data + -memory.ctypes.data % 64
-        return int(mine[scratch.name][1])
-
-
-def _as_numpy(array: Any) -> np.ndarray:
-    return array if isinstance(array, np.ndarray) else array.numpy(force=True)

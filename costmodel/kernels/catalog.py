@@ -20,12 +20,15 @@ from costmodel.kernels.family import Family
 from costmodel.kernels.parameters import Parameter
 from costmodel.kernels.plan import Plan, knob_plan
 from costmodel.kernels.schedule import Schedule, knob_columns
+from costmodel.kernels.traces.planning import trace_plan
+from costmodel.kernels.traces.trace import Trace
 from costmodel.kernels.workloads import operator_workload
 from costmodel.tasks.operators import Operator, Task, TaskError
 
 FAMILIES: dict[str, Family] = {family.name: family for family in (Mma(), Wgmma(), Simt(), Outer(), Dot())}
 # The first tier that can run a task gives its space: CUDA cores are no match for tensor cores.
 TIERS = {"cuda": (("mma", "wgmma"), ("simt",)), "cpu": (("outer", "dot"),)}
+RUN_TIME_KNOBS = frozenset({"splits", "mc", "nc", "kc", "pack", "threads", "column_threads"})
 DEFAULT_DTYPE = {"cuda": "float16", "cpu": "float32"}
 
 SomeTask = TypeVar("SomeTask", bound=Task)
@@ -56,6 +59,11 @@ def program_id(task: Task, schedule: Schedule) -> ProgramId:
     return ProgramId(schedule.family, _family(task, schedule).version, schedule.json)
 
 
+def kernel_of(schedule: Schedule) -> Schedule:
+    """Only the knobs that are compiled in. Schedules that agree in them share a binary."""
+    return Schedule(schedule.family, tuple(knob for knob in schedule.knobs if knob[0] not in RUN_TIME_KNOBS))
+
+
 def workload(task: Task, device: Device) -> Workload:
     if isinstance(task, CustomTask):
         return task.kernel.workload(task, device)
@@ -80,8 +88,13 @@ def plans(task: Task, schedules: Sequence[Schedule], device: Device) -> Iterator
         positions[schedule.form].append(position)
     for (family, *_), rows in positions.items():
         knobs = knob_columns([schedules[row] for row in rows])
-        ours = isinstance(task, Operator) and family in FAMILIES
-        yield family, np.array(rows), FAMILIES[family].plan(task, knobs, device) if ours else knob_plan(knobs)
+        if isinstance(first := schedules[rows[0]], Trace):
+            plan = trace_plan(task, first, knobs, device)
+        elif isinstance(task, Operator) and family in FAMILIES:
+            plan = FAMILIES[family].plan(task, knobs, device)
+        else:
+            plan = knob_plan(knobs)
+        yield family, np.array(rows), plan
 
 
 def _family(task: Task, schedule: Schedule) -> Family:

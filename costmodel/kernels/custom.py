@@ -19,6 +19,7 @@ from collectors.program import Argument, Launch, Pointer, Program, Source, Value
 from collectors.workload import Workload
 from costmodel.kernels.cuda.grid import architecture
 from costmodel.kernels.family import defines
+from costmodel.kernels.knob_grid import KnobGrid
 from costmodel.kernels.parameters import C_TYPES, InOut, Output, Parameter, buffer_of, parameter_of
 from costmodel.kernels.plan import Plan, knob_plan
 from costmodel.kernels.schedule import Knob, Knobs, Schedule
@@ -26,7 +27,6 @@ from costmodel.kernels.workloads import MOST_LAUNCHES, require_memory, tolerance
 from costmodel.tasks.operators import RecordedTask, TaskError
 
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
-MOST_SCHEDULES = 1_000_000
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 REPLAY_BYTES = {"cuda": 256 << 20, "cpu": 8 << 20}  # small buffers get more launches in a replay
 TAKEN_NAMES = ("linear", "conv2d", "mma", "wgmma", "simt", "outer", "dot")
@@ -65,8 +65,6 @@ class CustomKernel:
                 raise TaskError(f"knob {name} needs a list of values, not {values!r}")
             if len({isinstance(_knob_value(name, value), str) for value in values}) > 1:
                 raise TaskError(f"knob {name} mixes numbers and words")
-        if (count := math.prod(map(len, self.knobs.values()))) > MOST_SCHEDULES:
-            raise TaskError(f"{self.name} has {count:,} combinations of knobs, and the limit is {MOST_SCHEDULES:,}")
 
     def task(self, **sizes: int) -> "CustomTask":
         """This kernel at these sizes, which `arguments` receives by name."""
@@ -91,24 +89,27 @@ class CustomKernel:
         """Follows the source, so that timings of an edited kernel never pass for the old one's."""
         return zlib.crc32(json.dumps([self.language, self.source, list(self.options)]).encode())
 
+    @cached_property
+    def grid_of_knobs(self) -> KnobGrid:
+        return KnobGrid(self.name, {n: [_knob_value(n, value) for value in values] for n, values in self.knobs.items()})
+
+    def allows(self, task: "CustomTask", schedule: Schedule) -> bool:
+        return all(_apply(rule, task, schedule) for rule in self.constraints) and self._launchable(task, schedule)
+
+    def _launchable(self, task: "CustomTask", schedule: Schedule) -> bool:
+        return not self.grid or all(map(int.__le__, _dimensions(_apply(self.grid, task, schedule)), LARGEST_GRID))
+
     def space(self, task: "CustomTask", device: Device) -> list[Schedule]:
+        """A fixed sample of it, if it is too large to list."""
         if (self.language == "cuda") != (device.kind == "cuda"):
             raise TaskError(f"{self.name} is written in {self.language.upper()} and cannot run on {device.name}")
-        values = [dict.fromkeys(_knob_value(name, value) for value in choices) for name, choices in self.knobs.items()]
-        every = (
-            Schedule.of(self.name, **dict(zip(self.knobs, row, strict=True))) for row in itertools.product(*values)
-        )
-        allowed = [s for s in every if all(_apply(rule, task, s) for rule in self.constraints)]
+        allowed = self.grid_of_knobs.schedules(lambda s: all(_apply(rule, task, s) for rule in self.constraints))
         if not allowed:
             raise TaskError(f"no combination of knobs meets the constraints of {task.name}")
-        if self.grid is None:
-            return allowed
-        grids = [_dimensions(_apply(self.grid, task, schedule)) for schedule in allowed]
-        legal = [s for s, grid in zip(allowed, grids, strict=True) if all(map(int.__le__, grid, LARGEST_GRID))]
-        if not legal:
-            raise TaskError(
-                f"{task.name} needs a grid of {grids[0]}, past CUDA's limit of {LARGEST_GRID}; fold it into x"
-            )
+        legal = [schedule for schedule in allowed if self._launchable(task, schedule)]
+        if self.grid and not legal:
+            grid = _dimensions(_apply(self.grid, task, allowed[0]))
+            raise TaskError(f"{task.name} needs a grid of {grid}, past CUDA's limit of {LARGEST_GRID}; fold it into x")
         return legal
 
     def plan(self, task: "CustomTask", knobs: Knobs, device: Device) -> Plan:

@@ -32,7 +32,7 @@ class Schedule(Mapping[str, Any]):
         return json.dumps(self._values, separators=(",", ":"))
 
     @property
-    def form(self) -> tuple[str, ...]:
+    def form(self) -> tuple[Any, ...]:
         """All that is not a number: the family, the knobs' names, and their values that are words."""
         return self.family, *(f"{name}={value}" if isinstance(value, str) else name for name, value in self.knobs)
 
@@ -51,6 +51,13 @@ class Schedule(Mapping[str, Any]):
 
     def __str__(self) -> str:
         return f"{self.family}({', '.join(f'{name}={value}' for name, value in self.knobs)})"
+
+
+def as_knob(value: Any) -> Knob:
+    """Another tool's parameter, which may be anything."""
+    if isinstance(value, int | np.integer | np.bool_):
+        return int(value)
+    return float(value) if isinstance(value, float | np.floating) and np.isfinite(value) else str(value)
 
 
 def knob_columns(schedules: Sequence[Schedule]) -> dict[str, np.ndarray]:

@@ -6,31 +6,42 @@ from typing import Any
 
 import numpy as np
 
-from collectors.progress import Progress, silent
+from collectors.device import Device
 from costmodel.data.groups import Group
 from costmodel.kernels.catalog import FAMILIES
+from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import Lowered
-from costmodel.models.interface import CostModel, Provenance
+from costmodel.models.interface import CostModel, Provenance, Run, fit_model
+from costmodel.tasks.operators import Task
 
 
 class Analytic(CostModel):
+    """The learned models derive from it, and correct its estimate."""
+
     kind = "analytic"
-    provenance = Provenance(id="analytic", families=sorted(FAMILIES), note="The analytic model learns nothing.")
+    provenance = Provenance(
+        id="analytic", families=sorted([*FAMILIES, "ansor", "metaschedule"]), note="The analytic model learns nothing."
+    )
 
-    def fit(
-        self, train: Sequence[Group], validation: Sequence[Group] = (), *, seed: int = 0, progress: Progress = silent
-    ) -> None:
-        """Leaves the provenance as it is: no task has been seen."""
+    def predict(self, task: Task, device: Device, schedules: Sequence[Schedule]) -> np.ndarray:
+        if not len(schedules):
+            return np.empty(0)
+        lowered = Lowered.of(task, device, schedules)
+        return lowered.estimate_us() * np.exp(self._correction(lowered))
 
-    def _fit(self, train: Sequence[Group], validation: Sequence[Group], seed: int, progress: Progress) -> str:
-        return self.provenance.note
+    def fit(self, groups: Sequence[Group], seed: int = 0) -> None:
+        fit_model(self, groups, Run(seed))
+
+    def _train(self, groups: Sequence[Group], run: Run) -> Provenance:
+        return self.provenance
 
     def _correction(self, lowered: Lowered) -> np.ndarray:
+        """The logarithm of the predicted time over the analytic one."""
         return np.zeros(lowered.count)
 
-    def _save(self, folder: Path) -> dict[str, Any]:
+    def save_weights(self, folder: Path) -> dict[str, Any]:
         return {}
 
     @classmethod
-    def restore(cls, folder: Path, description: dict[str, Any]) -> "Analytic":
+    def load_weights(cls, folder: Path, state: dict[str, Any]) -> "Analytic":
         return cls()

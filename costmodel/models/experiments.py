@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,10 @@ from costmodel.data.programs import programs_by_task
 from costmodel.data.reading import Dataset
 from costmodel.data.replay import recorded_devices
 from costmodel.data.splits import Split, held_out_tasks, split_tasks
-from costmodel.kernels.schedule import Schedule
-from costmodel.models.interface import CostModel
+from costmodel.models.interface import CostModel, Run, fit_model
 from costmodel.models.metrics import Scored, summarise
+from costmodel.models.novelty import checked_prediction, doubts
 from costmodel.models.registry import ModelLike, load_model, provenance_of
-from costmodel.tasks.operators import Task
 
 
 def train(
@@ -28,21 +28,15 @@ def train(
     dataset: Dataset,
     *,
     test: Sequence[str] | None = None,
-    validation_share: float = 0.12,
     cache: str | None = None,
     max_rows: int = MOST_ROWS,
     seed: int = 0,
+    checkpoint: Path | None = None,
     progress: Progress = silent,
 ) -> Split:
-    split = split_tasks(task_index(dataset, cache), test, validation_share)
-    groups = load_groups(dataset, split.train + split.validation, cache=cache, max_rows=max_rows, seed=seed)
-    held_out = set(split.validation)
-    model.fit(
-        [group for group in groups if group.task.name not in held_out],
-        [group for group in groups if group.task.name in held_out],
-        seed=seed,
-        progress=progress,
-    )
+    split = split_tasks(task_index(dataset, cache), test)
+    groups = load_groups(dataset, split.train, cache=cache, max_rows=max_rows, seed=seed)
+    fit_model(model, groups, Run(seed, progress, checkpoint))
     return split
 
 
@@ -50,6 +44,7 @@ def train(
 class Evaluation:
     scored: list[Scored]
     seen_tasks: list[str]  # scored although the model was trained on them
+    cautions: list[str]
 
     @property
     def title(self) -> str:
@@ -65,6 +60,7 @@ class Evaluation:
         return {
             **summarise(self.scored),
             "tasks_seen_in_training": self.seen_tasks,
+            "cautions": self.cautions,
             "by_device": {name: summarise([s for s in self.scored if s.group.device.name == name]) for name in devices},
             "by_task": [
                 {
@@ -102,40 +98,28 @@ def evaluate(
     groups, scored = load_groups(dataset, tasks, cache=cache, max_rows=max_rows), []
     if not groups:
         raise DatasetError("the test tasks have no usable measurements")
+    cautions: dict[str, None] = {}
     for group in groups:
-        scored.append(
-            Scored(
-                group,
-                checked_prediction(load_model(model, group.device.kind), group.task, group.device, group.schedules),
-            )
-        )
+        loaded = load_model(model, group.device.kind)
+        scored.append(Scored.of(loaded, group))
+        cautions |= dict.fromkeys(doubts(loaded.provenance, group.task, group.device, group.schedules))
         progress("Evaluating", len(scored), len(groups))
     seen_tasks = sorted({group.task.name for group in groups if group.task.name in seen[group.device.kind]})
     if seen_tasks:
-        warnings.warn(
-            f"the model was trained on {len(seen_tasks)} of these {len(tasks)} tasks, so this is no test of it",
-            stacklevel=2,
-        )
-    return Evaluation(scored, seen_tasks)
+        caution = f"the model was trained on {len(seen_tasks)} of these {len(tasks)} tasks, so this is no test of it"
+        warnings.warn(caution, stacklevel=2)
+        cautions = {caution: None, **cautions}
+    return Evaluation(scored, seen_tasks, list(cautions))
 
 
 def predict_table(model: CostModel, table: pd.DataFrame, device: Device, progress: Progress = silent) -> pd.DataFrame:
-    """The table with a `predicted_us` column."""
-    predicted, programs = np.empty(len(table)), programs_by_task(table, device)
+    """The table with each prediction and the ends of its interval."""
+    predicted, ends, programs = np.empty(len(table)), np.empty((2, len(table))), programs_by_task(table, device)
     for done, (task, (rows, schedules)) in enumerate(programs.items(), 1):
         with np.errstate(all="ignore"):
             predicted[rows] = checked_prediction(model, task, device, schedules)
+        ends[:, rows] = model.interval(schedules, predicted[rows])
         progress("Predicting", done, len(programs))
     if not (sound := np.isfinite(predicted) & (predicted > 0)).all():
         raise DatasetError(f"row {np.argmin(sound)}: its knobs do not make a kernel")
-    return table.assign(predicted_us=predicted)
-
-
-def checked_prediction(model: CostModel, task: Task, device: Device, schedules: Sequence[Schedule]) -> np.ndarray:
-    for family in sorted({schedule.family for schedule in schedules}):
-        if not model.knows(family):
-            warnings.warn(
-                f"the {model.kind} model has never seen the {family} family, so its predictions are guesses",
-                stacklevel=1,
-            )
-    return model.predict(task, device, schedules)
+    return table.assign(predicted_us=predicted, predicted_low_us=ends[0], predicted_high_us=ends[1])

@@ -4,14 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from collectors.device import Device
 from costmodel.kernels import catalog
+from costmodel.kernels.cuda.costs import fma_lanes
 from costmodel.kernels.plan import Column, Loop, Operation, Plan, Storage
 from costmodel.kernels.schedule import Schedule
 from costmodel.tasks.operators import Conv2d, Operator, RecordedTask, Task
 
 SMALLEST_SHARE = 2.0**-8
+DEVICE_FACTS = ("units", "clock_mhz", "near_bytes", "l2_bytes", "memory_gb_s")
 
 Values = tuple[Column, Column, Column]  # what a token or a node carries
 
@@ -55,6 +58,13 @@ class Lowered:
         for name, values in node_values(plan).items():
             features |= {f"{name}.{slot}": value for slot, value in enumerate(values)}
         return features
+
+
+def plan_features(task: Task, device: Device, schedules: Sequence[Schedule]) -> pd.DataFrame:
+    """What the trees and the MLP see: a row for each schedule. The columns depend on the families among them."""
+    lowered = Lowered.of(task, device, schedules)
+    names = sorted(lowered.feature_names())
+    return pd.DataFrame(lowered.features(names), columns=names)
 
 
 def magnitude(value: Column) -> Column:
@@ -105,7 +115,8 @@ def _setting(task: Task, device: Device) -> dict[str, Column]:
         window = (task.filter, task.stride) if isinstance(task, Conv2d) else (0, 0)
         sizes = dict(zip(("m", "n", "k", "filter", "stride"), (*task.mnk, *window), strict=True))
         sizes |= {"item_bytes": task.item_bytes, "intensity": task.flops / sum(task.tensor_bytes)}
-    facts = {name: getattr(device, name) for name in ("units", "clock_mhz", "l2_bytes", "memory_gb_s")}
+    facts = {name: getattr(device, name) for name in DEVICE_FACTS}
+    facts |= {"lanes": fma_lanes(device), "amd": device.arch.startswith("gfx")}
     return {
         f"{owner}.{name}": magnitude(value)
         for owner, values in (("task", sizes), ("device", facts))

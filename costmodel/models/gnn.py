@@ -13,6 +13,7 @@ from costmodel.models.neural import Mlp
 from costmodel.models.structure import (
     EDGE_KINDS,
     FIRST_KIND,
+    NODE_SLOTS,
     PADDING,
     Arrays,
     edge_arrays,
@@ -37,14 +38,14 @@ class Gnn(Mlp):
         return kind_vocabulary(lowered, nodes)
 
     def _encode(self, lowered: Lowered) -> Arrays:
-        return super()._encode(lowered) | item_arrays(lowered, nodes, self._kinds) | edge_arrays(lowered)
+        return super()._encode(lowered) | item_arrays(lowered, nodes, self._kinds, NODE_SLOTS) | edge_arrays(lowered)
 
 
 class GraphEncoder(Encoder):
     def __init__(self, kinds: int, width: int, layers: int) -> None:
         super().__init__()
         self.width = width
-        self.embed = ItemEmbedding(kinds, width)
+        self.embed = ItemEmbedding(kinds, NODE_SLOTS, width)
         # Each kind of edge, in each direction, has a flag and a value.
         self.edge_embed = nn.Linear(4 * EDGE_KINDS, width, bias=False)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(layers))
@@ -56,14 +57,14 @@ class GraphEncoder(Encoder):
     def calibrate(self, batch: Batch) -> None:
         self.embed.calibrate(batch["kinds"], batch["values"])
 
-    def forward(self, batch: Batch, features: Tensor) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
         present = batch["kinds"] != PADDING
         graph_of_node, sizes = present.nonzero()[:, 0], present.sum(1)
         states = self.embed(batch["kinds"][present], batch["values"][present])
         edge_index, edge_states = self._edges(batch, sizes.cumsum(0) - sizes)
         for norm, layer in zip(self.norms, self.layers, strict=True):
             states = states + layer(norm(states), edge_index, edge_states)
-        return self.norm(global_mean_pool(states, graph_of_node, len(features)))
+        return self.norm(global_mean_pool(states, graph_of_node, len(sizes)))
 
     def _edges(self, batch: Batch, first_node: Tensor) -> tuple[Tensor, Tensor]:
         present = batch["edges"][..., 2] != PADDING

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from costmodel.models.validation import FOLDS
+
 Batch = dict[str, Tensor]
 CLIP = 5  # standard deviations: an unfamiliar size or device must not send a prediction anywhere
 
@@ -32,16 +34,16 @@ class Standardise(nn.Module):
 
 
 class ItemEmbedding(nn.Module):
-    """Embeds tokens or nodes. Each kind has its own vector, and its own linear map of its three values."""
+    """Embeds tokens or nodes. Each kind has its own vector, and its own linear map of its values."""
 
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, kinds: int, width: int) -> None:
+    def __init__(self, kinds: int, slots: int, width: int) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros(kinds, 3))
-        self.register_buffer("scale", torch.zeros(kinds, 3))
-        self.weight = nn.Parameter(torch.randn(4 * kinds, width) / 2)
+        self.register_buffer("mean", torch.zeros(kinds, slots))
+        self.register_buffer("scale", torch.zeros(kinds, slots))
+        self.table = nn.Parameter(torch.randn((slots + 1) * kinds, width) / 2)
 
     def calibrate(self, kinds: Tensor, values: Tensor) -> None:
         for kind in kinds.unique().tolist():
@@ -49,16 +51,13 @@ class ItemEmbedding(nn.Module):
             self.mean[kind], self.scale[kind] = mine.mean(0), _inverse_spread(mine.var(0, correction=0))
 
     def forward(self, kinds: Tensor, values: Tensor) -> Tensor:
-        flat = kinds.reshape(-1).long()
-        standard = ((values.reshape(-1, 3) - self.mean.index_select(0, flat)) * self.scale.index_select(0, flat)).clamp(
-            -CLIP, CLIP
-        )
+        flat, slots = kinds.reshape(-1).long(), values.shape[-1]
+        standard = (values.reshape(-1, slots) - self.mean.index_select(0, flat)) * self.scale.index_select(0, flat)
         # As a product with a sparse row, whose gradient costs far less than that of a lookup.
-        columns = 4 * flat[:, None] + torch.arange(4, device=flat.device)
-        rows = standard.new_zeros(len(flat), len(self.weight)).scatter_(
-            1, columns, nn.functional.pad(standard, (0, 1), value=1)
-        )
-        return (rows @ self.weight).view(*kinds.shape, self.weight.shape[1])
+        columns = (slots + 1) * flat[:, None] + torch.arange(slots + 1, device=flat.device)
+        rows = standard.new_zeros(len(flat), len(self.table))
+        rows.scatter_(1, columns, nn.functional.pad(standard.clamp(-CLIP, CLIP), (0, 1), value=1))
+        return (rows @ self.table).view(*kinds.shape, self.table.shape[1])
 
 
 class Encoder(nn.Module):
@@ -69,32 +68,71 @@ class Encoder(nn.Module):
     def calibrate(self, batch: Batch) -> None:
         pass
 
-    def forward(self, batch: Batch, features: Tensor) -> Tensor:
-        return features[:, :0]
+    def forward(self, batch: Batch) -> Tensor:
+        return batch["features"][:, :0]
+
+
+class MemberLinear(nn.Module):
+    """A linear layer for each member of the ensemble."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(FOLDS, inputs, outputs) * (3 * inputs) ** -0.5)
+        self.bias = nn.Parameter(torch.zeros(FOLDS, 1, outputs))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, states, self.weight)
+
+
+class GatedBlock(nn.Module):
+    """Costs are products of counts, which a gate can form and a plain layer only approximates."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gate, self.value, self.out = (MemberLinear(width, width) for _ in range(3))
+
+    def forward(self, states: Tensor) -> Tensor:
+        normal = nn.functional.layer_norm(states, states.shape[-1:])
+        return states + self.out(nn.functional.silu(self.gate(normal)) * self.value(normal))
 
 
 class Network(nn.Module):
-    """Plan features and an encoder's reading, to the logarithm of measured over analytic time."""
+    """An encoder's reading and the plan features, to the logarithm of measured over analytic time.
+
+    Above the encoder it is an ensemble, with a member for each fold that never learns from that fold. So every task
+    both trains the model and validates it.
+    """
 
     def __init__(self, features: int, encoder: Encoder, width: int, depth: int) -> None:
         super().__init__()
         self.standardise, self.encoder = Standardise(features), encoder
-        self.entry = nn.Linear(features + encoder.width, width)
-        self.blocks = nn.ModuleList(
-            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
-            for _ in range(depth)
-        )
-        self.head = nn.Linear(width, 1)
+        self.entry, self.head = MemberLinear(encoder.width + features, width), MemberLinear(width, 1)
+        self.blocks = nn.Sequential(*(GatedBlock(width) for _ in range(depth)))
         nn.init.zeros_(self.head.weight)  # so that training starts from the analytic estimate
 
-    def calibrate(self, batch: Batch, typical_label: float) -> None:
+    def calibrate(self, batch: Batch) -> None:
         self.standardise.calibrate(batch["features"])
         self.encoder.calibrate(batch)
-        nn.init.constant_(self.head.bias, typical_label)
+
+    def inherit(self, smaller: "Network") -> None:
+        """Computes what `smaller` does. Features and kinds that it lacked come last, and start with no weight.
+
+        So does a feature that never varied for it, such as the device's after training on one.
+        """
+        dead = (smaller.standardise.scale == 0).nonzero()[:, 0]
+        mean, scale = self.standardise.mean[dead], self.standardise.scale[dead]
+        with torch.no_grad():
+            for parameter in self.parameters():
+                parameter.zero_()
+            for name, known in smaller.state_dict().items():
+                self.state_dict()[name][tuple(map(slice, known.shape))] = known
+            self.standardise.mean[dead], self.standardise.scale[dead] = mean, scale
+            self.entry.weight[:, self.encoder.width + dead] = 0
+
+    def hidden(self, batch: Batch) -> Tensor:
+        inputs = torch.cat([self.encoder(batch), self.standardise(batch["features"])], 1)
+        return self.blocks(self.entry(inputs.expand(FOLDS, -1, -1)))
 
     def forward(self, batch: Batch) -> Tensor:
-        features = self.standardise(batch["features"])
-        hidden = self.entry(torch.cat([features, self.encoder(batch, features)], 1))
-        for block in self.blocks:
-            hidden = hidden + block(hidden)
-        return self.head(hidden)[:, 0]
+        """A row for each member."""
+        return self.head(self.hidden(batch))[..., 0]

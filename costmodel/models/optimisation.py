@@ -1,135 +1,103 @@
-"""The loss and the training loop of the neural models."""
+"""The training loop of the neural models, and its checkpoints."""
 
-import copy
-import itertools
-from dataclasses import dataclass
+import json
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from collectors.progress import Progress
-from costmodel.models.interface import ModelError
-from costmodel.models.layers import Batch, Network
-from costmodel.models.structure import Arrays
+from collectors.files import replacing
+from costmodel.models.examples import LIST_LENGTH, Examples
+from costmodel.models.interface import FORMAT, ModelError, Run
+from costmodel.models.layers import Network
+from costmodel.models.optimiser import Optimiser
 
-LISTS, LIST_LENGTH = 16, 16  # a batch: so many (task, device) pairs, and so many programs of each
+LISTS = 16  # in a batch
 FEWEST_STEPS = 20  # in an epoch, however small the dataset
-FAST_POWER = 4  # half of each list is drawn in proportion to (best time / time) ** this
-TEMPERATURE = 0.1  # of the ranking loss, in log time
-RANKING_WEIGHT = 0.2
-WEIGHT_DECAY = 0.05
-CALIBRATION_ROWS = 50_000
-INFERENCE_ROWS = 512
+WARM_UP = 0.05
+VALIDATION_BATCHES = 24
+
+Penalty = Callable[[Network, np.random.Generator], Tensor]
 
 
-@dataclass
-class Examples:
-    arrays: Arrays
-    log_estimate: np.ndarray
-    log_latency: np.ndarray
-    bounds: np.ndarray  # where each (task, device) starts, and the last ends
-
-    def spans(self) -> list[slice]:
-        return [slice(*pair) for pair in itertools.pairwise(self.bounds)]
-
-
-def loss(predicted: Tensor, measured: Tensor) -> Tensor:
-    """Both are log times, a list to a row.
-
-    The ranking term compares softmaxes over each list, so it looks mostly at the fast end. It is least where the
-    predictions are right up to a constant, so it never pulls against the latency term, which fixes that constant.
-    """
-    wanted, given = (torch.log_softmax(-times / TEMPERATURE, 1) for times in (measured, predicted))
-    ranking = (wanted.exp() * (wanted - given)).sum(1).mean()
-    return RANKING_WEIGHT * ranking + torch.nn.functional.smooth_l1_loss(predicted, measured, beta=0.02)
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    epochs: int
+    steps: int  # in each
+    learning_rate: float
+    validate: bool = False  # keep the epoch whose members do best on their folds
+    ticket_share: float = 1.0  # of the weights, chosen anew in each epoch
+    decay: float = 0.0  # of the others, over the whole run
 
 
-def infer(network: Network, arrays: Arrays) -> np.ndarray:
-    count, device = len(arrays["features"]), network.head.bias.device
-    with torch.inference_mode():
-        parts = [
-            network(_batch(arrays, slice(at, at + INFERENCE_ROWS), device)) for at in range(0, count, INFERENCE_ROWS)
-        ]
-    return torch.cat(parts).double().cpu().numpy()
+def steps_in_epoch(examples: Examples) -> int:
+    return max(FEWEST_STEPS, len(examples.log_latency) // (LISTS * LIST_LENGTH))
 
 
-def optimise(
-    network: Network,
-    train: Examples,
-    validation: Examples | None,
-    epochs: int,
-    learning_rate: float,
-    seed: int,
-    progress: Progress,
-) -> int:
+def optimise(network: Network, examples: Examples, recipe: Recipe, run: Run, penalty: Penalty | None = None) -> int:
     """Leaves the network on the CPU with the weights of its best epoch, or of its last, and returns that epoch."""
-    random, count = np.random.default_rng(seed), len(train.log_latency)
-    sample = random.permutation(count)[:CALIBRATION_ROWS]
-    network.calibrate(
-        _batch(train.arrays, sample, torch.device("cpu")), float(np.median(train.log_latency - train.log_estimate))
-    )
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    network.to(device)
-    steps = max(FEWEST_STEPS, count // (LISTS * LIST_LENGTH))
-    matrices, vectors = ([p for p in network.parameters() if (p.ndim > 1) == wide] for wide in (True, False))
-    optimiser = torch.optim.AdamW(
-        [{"params": matrices, "weight_decay": WEIGHT_DECAY}, {"params": vectors, "weight_decay": 0}],
-        betas=(0.9, 0.98),
-        fused=True,
-    )
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimiser, learning_rate, epochs * steps, pct_start=0.1, cycle_momentum=False
-    )
-    draw = _ListSampler(train, random)
-    best_score, best_epoch, best_weights = np.inf, epochs, None
-    for epoch in range(1, epochs + 1):
-        for step in range(steps):
-            rows = draw.lists()
-            measured, estimate = (
-                torch.as_tensor(a[rows], dtype=torch.float32, device=device)
-                for a in (train.log_latency, train.log_estimate)
-            )
-            error = loss(network(_batch(train.arrays, rows.ravel(), device)).view(rows.shape) + estimate, measured)
-            optimiser.zero_grad()
-            error.backward()
-            torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0, foreach=True)
-            optimiser.step()
-            schedule.step()
-            progress("Training", (epoch - 1) * steps + step + 1, epochs * steps)
+    network.to("cuda" if torch.cuda.is_available() else "cpu")
+    optimiser, total = Optimiser(network), recipe.epochs * recipe.steps
+    weights = network.state_dict()
+    best = {name: weight.clone() for name, weight in weights.items()}
+    marks = torch.tensor([0, 0, np.inf], dtype=torch.float64)  # epochs done, the best of them, and its loss
+    state = {"marks": marks, **optimiser.state, **_prefixed("now", weights), **_prefixed("best", best)}
+    if run.checkpoint:
+        shapes = {name: list(tensor.shape) for name, tensor in weights.items()}
+        identity = json.dumps([FORMAT, asdict(recipe), run.seed, shapes, examples.digest()])
+        _resume(run.checkpoint, identity, state)
+    for epoch in range(int(marks[0]), recipe.epochs):
+        random = np.random.default_rng([run.seed, epoch])  # so that a checkpoint needs no generator's state
+        for number in range(epoch * recipe.steps + 1, (epoch + 1) * recipe.steps + 1):
+            error = examples.error(network, examples.lists(LISTS, random))
+            network.zero_grad()
+            (error + penalty(network, random) if penalty else error).backward()
+            if recipe.ticket_share < 1 and (number - 1) % recipe.steps == 0:
+                optimiser.choose_tickets(recipe.ticket_share)
+            pace = min(number / (WARM_UP * total), (1 - (number - 1) / total) / (1 - WARM_UP))
+            optimiser.step(number, pace * recipe.learning_rate, 2 * pace * recipe.decay / total)
+            run.progress("Training", number, total)
         if not error.isfinite():
-            raise ModelError(f"training diverged in epoch {epoch}; lower learning_rate from {learning_rate}")
-        if validation and (score := _validation_score(network, validation)) < best_score:
-            best_score, best_epoch, best_weights = score, epoch, copy.deepcopy(network.state_dict())
-    if best_weights:
-        network.load_state_dict(best_weights)
+            raise ModelError(f"training diverged in epoch {epoch + 1}; lower learning_rate from {recipe.learning_rate}")
+        marks[0], score = epoch + 1, _validation_loss(network, examples) if recipe.validate else 0.0
+        if score <= marks[2]:
+            marks[1], marks[2] = epoch + 1, score
+            for name, weight in weights.items():
+                best[name].copy_(weight)
+        if run.checkpoint:
+            with replacing(run.checkpoint) as temporary:
+                temporary.write_bytes(safetensors.torch.save(state, {"identity": identity}))
+    network.load_state_dict(best)
     network.cpu()
-    return best_epoch
+    return int(marks[1])
 
 
-class _ListSampler:
-    def __init__(self, examples: Examples, random: np.random.Generator) -> None:
-        self._random, self._bounds = random, examples.bounds
-        chances = []
-        for span in examples.spans():
-            speed = np.exp(FAST_POWER * (examples.log_latency[span].min() - examples.log_latency[span]))
-            chances.append((speed / speed.sum() + 1 / len(speed)) / 2)
-        self._cumulative = np.cumsum(np.concatenate(chances))  # group g owns the interval from g to g + 1
-
-    def lists(self) -> np.ndarray:
-        groups = self._random.integers(len(self._bounds) - 1, size=(LISTS, 1))
-        rows = np.searchsorted(self._cumulative, groups + self._random.random((LISTS, LIST_LENGTH)))
-        return rows.clip(self._bounds[groups], self._bounds[groups + 1] - 1)
+def _prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
 
 
-def _validation_score(network: Network, validation: Examples) -> float:
-    """The latency error, plus how much slower than the best the first few picks are."""
-    predicted, measured = infer(network, validation.arrays) + validation.log_estimate, validation.log_latency
-    regret = [
-        measured[span][np.argsort(predicted[span])[:5]].mean() - measured[span].min() for span in validation.spans()
-    ]
-    return float(np.abs(predicted - measured).mean() + np.mean(regret))
+def _resume(path: Path, identity: str, state: dict[str, Tensor]) -> None:
+    if not path.exists():
+        return
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            if (file.metadata() or {}).get("identity") != identity:
+                raise ModelError("it is of other data, settings or seed")
+            saved = {name: file.get_tensor(name) for name in state}
+    except (safetensors.SafetensorError, ModelError) as error:
+        warnings.warn(f"training starts afresh, since {path} cannot be resumed: {error}", stacklevel=2)
+        return
+    for name, tensor in state.items():
+        tensor.copy_(saved[name])
 
 
-def _batch(arrays: Arrays, rows: np.ndarray | slice, device: torch.device) -> Batch:
-    return {name: torch.from_numpy(array[rows]).to(device) for name, array in arrays.items()}
+@torch.no_grad()
+def _validation_loss(network: Network, examples: Examples) -> float:
+    random = np.random.default_rng(0)
+    batches = (examples.lists(2 * LISTS, random) for _ in range(VALIDATION_BATCHES))
+    return sum(float(examples.error(network, rows, held_out=True)) for rows in batches)

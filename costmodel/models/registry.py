@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from collectors.device import Device
+from collectors.files import cache_folder
 from costmodel.models.analytic import Analytic
 from costmodel.models.interface import DESCRIPTION_FILE, FORMAT, CostModel, ModelError, Provenance
 from costmodel.shipped import shipped
@@ -31,14 +33,40 @@ def model_class(kind: str) -> type[CostModel]:
     return getattr(importlib.import_module(f"costmodel.models.{module}"), name)
 
 
-def load_model(model: ModelLike, device_kind: str) -> CostModel:
-    """A saved model's folder, or the name of one shipped for that kind of device."""
+def _saved_class(kind: str) -> type[CostModel]:
+    """One of ours, or a user's from an installed module. Nothing but a cost model is ever called."""
+    module, _, name = kind.rpartition(".")
+    if not module:
+        return model_class(kind)
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise ModelError(f"its class {kind} cannot be imported: {error}") from None
+    if not (isinstance(found, type) and issubclass(found, CostModel)):
+        raise ModelError(f"{kind} is not a subclass of costmodel.CostModel")
+    return found
+
+
+def load_model(model: ModelLike, device_kind: str = "cuda") -> CostModel:
+    """A saved model's folder, or the name of one shipped for that kind of device: `cuda` or `cpu`."""
+    if device_kind not in SHIPPED_FOR:
+        raise ModelError(f"device_kind is {device_kind!r}, but must be {' or '.join(SHIPPED_FOR)}")
     if isinstance(model, CostModel):
         return model
     folder = _folder(model, device_kind)
     if folder is None:
         return Analytic()
     return _restore(folder.resolve(), provenance_of(model, device_kind).id)
+
+
+def adapted_folder(device: Device) -> Path:
+    return cache_folder() / "adapted" / device.name
+
+
+def usual_model(device: Device) -> ModelLike:
+    """The one that `costmodel adapt` kept for this device, or else the shipped one."""
+    folder = adapted_folder(device)
+    return folder if (folder / DESCRIPTION_FILE).is_file() else DEFAULT_MODEL
 
 
 def provenance_of(model: ModelLike, device_kind: str) -> Provenance:
@@ -75,7 +103,7 @@ def _restore(folder: Path, model_id: str) -> CostModel:
     """Keyed by the id too, so that a folder which is trained again is read again."""
     description = _describe(folder)
     try:
-        model = model_class(description["kind"]).restore(folder, description)
+        model = _saved_class(str(description["kind"])).load_weights(folder, description["state"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ModelError(f"cannot read the model in {folder}: {error}") from None
     model.provenance = description["provenance"]

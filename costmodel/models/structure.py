@@ -8,17 +8,22 @@ from costmodel.kernels.plan import Column, Plan
 from costmodel.models.features import Lowered, Values, knob_values, loop_values, magnitude, node_values
 
 Arrays = dict[str, np.ndarray]
-Items = Callable[[Plan], Mapping[str, Values]]
+Items = Callable[[Plan], Mapping[str, Sequence[Column]]]
 
 PADDING, UNKNOWN, FIRST_KIND = 0, 1, 2
 NESTS, READS, WRITES = 1, 2, 3
 EDGE_KINDS = 3
+TOKEN_SLOTS, NODE_SLOTS = 5, 3  # the values that each carries
 
 
-def tokens(plan: Plan) -> dict[str, Values]:
-    """The knobs, then the loops that they cut, outermost first, each with its extent."""
-    knobs = {name: (value, 0.0, 0.0) for name, value in knob_values(plan).items()}
-    return knobs | {f"loop.{loop.name}": loop_values(loop) for loop in plan.loops}
+def tokens(plan: Plan) -> dict[str, Sequence[Column]]:
+    """The knobs or steps, then the loops that they cut, outermost first. A split's factors share a token."""
+    steps: dict[str, list[Column]] = {}
+    for name, value in knob_values(plan).items():
+        step, _, position = name.rpartition(".")
+        together = position.isdecimal() and "=" not in name and len(steps.get(step, ())) < TOKEN_SLOTS
+        steps.setdefault(step if together else name, []).append(value)
+    return {**steps} | {f"loop.{loop.name}": loop_values(loop) for loop in plan.loops}
 
 
 def nodes(plan: Plan) -> dict[str, Values]:
@@ -30,15 +35,17 @@ def kind_vocabulary(lowered: Iterable[Lowered], items: Items) -> list[str]:
     return sorted({name for programs in lowered for _, _, plan in programs.parts for name in items(plan)})
 
 
-def item_arrays(lowered: Lowered, items: Items, vocabulary: Sequence[str]) -> Arrays:
+def item_arrays(lowered: Lowered, items: Items, vocabulary: Sequence[str], slots: int) -> Arrays:
     kind_of = {name: kind for kind, name in enumerate(vocabulary, FIRST_KIND)}
     parts = [(rows, items(plan)) for _, rows, plan in lowered.parts]
     length = max(len(found) for _, found in parts)
-    kinds, values = np.zeros((lowered.count, length), np.int16), np.zeros((lowered.count, length, 3), np.float32)
+    kinds, values = np.zeros((lowered.count, length), np.int16), np.zeros((lowered.count, length, slots), np.float32)
     for rows, found in parts:
         kinds[rows, : len(found)] = [kind_of.get(name, UNKNOWN) for name in found]
-        flat = _stacked([value for triple in found.values() for value in triple], len(rows))
-        values[rows, : len(found)] = flat.reshape(len(rows), len(found), 3)
+        flat = _stacked(
+            [value for item in found.values() for value in (*item, *[0.0] * (slots - len(item)))], len(rows)
+        )
+        values[rows, : len(found)] = flat.reshape(len(rows), len(found), slots)
     return {"kinds": kinds, "values": values}
 
 

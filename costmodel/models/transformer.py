@@ -10,7 +10,7 @@ from costmodel.models.features import Lowered
 from costmodel.models.interface import ModelError
 from costmodel.models.layers import Batch, Encoder, ItemEmbedding
 from costmodel.models.neural import Mlp
-from costmodel.models.structure import FIRST_KIND, PADDING, Arrays, item_arrays, kind_vocabulary, tokens
+from costmodel.models.structure import FIRST_KIND, PADDING, TOKEN_SLOTS, Arrays, item_arrays, kind_vocabulary, tokens
 
 POSITIONS = 64  # later tokens share the last
 
@@ -28,22 +28,25 @@ class Transformer(Mlp):
             raise ModelError(f"token_width ({self.token_width}) must be a multiple of heads ({self.heads})")
 
     def _encoder(self) -> Encoder:
-        return TokenEncoder(FIRST_KIND + len(self._kinds), len(self._names), self.token_width, self.layers, self.heads)
+        return TokenEncoder(FIRST_KIND + len(self._kinds), self.token_width, self.layers, self.heads)
 
     def _find_kinds(self, lowered: Sequence[Lowered]) -> list[str]:
         return kind_vocabulary(lowered, tokens)
 
     def _encode(self, lowered: Lowered) -> Arrays:
-        return super()._encode(lowered) | item_arrays(lowered, tokens, self._kinds)
+        return super()._encode(lowered) | item_arrays(lowered, tokens, self._kinds, TOKEN_SLOTS)
 
 
 class TokenEncoder(Encoder):
-    """The task, device and plan features form a first token, whose final state is the reading."""
+    """The reading is the final state of an extra first token.
 
-    def __init__(self, kinds: int, features: int, width: int, layers: int, heads: int) -> None:
+    The task's features join only above it: all members share it, so it would carry their validation tasks to them.
+    """
+
+    def __init__(self, kinds: int, width: int, layers: int, heads: int) -> None:
         super().__init__()
         self.width = width
-        self.embed, self.summary = ItemEmbedding(kinds, width), nn.Linear(features, width)
+        self.embed, self.summary = ItemEmbedding(kinds, TOKEN_SLOTS, width), nn.Parameter(torch.zeros(1, 1, width))
         self.position = nn.Parameter(torch.zeros(POSITIONS, width))
         self.layers = nn.ModuleList(Attention(width, heads) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
@@ -51,11 +54,11 @@ class TokenEncoder(Encoder):
     def calibrate(self, batch: Batch) -> None:
         self.embed.calibrate(batch["kinds"], batch["values"])
 
-    def forward(self, batch: Batch, features: Tensor) -> Tensor:
+    def forward(self, batch: Batch) -> Tensor:
         kinds = batch["kinds"]
         places = torch.arange(kinds.shape[1], device=kinds.device).clamp(max=POSITIONS - 1)
         states = torch.cat(
-            [self.summary(features)[:, None], self.embed(kinds, batch["values"]) + self.position[places]], 1
+            [self.summary.expand(len(kinds), -1, -1), self.embed(kinds, batch["values"]) + self.position[places]], 1
         )
         present = nn.functional.pad(kinds != PADDING, (1, 0), value=True)
         for depth, layer in enumerate(self.layers, 1):

@@ -9,6 +9,7 @@ from collectors.program import Program
 from costmodel.kernels import catalog
 from costmodel.kernels.callable import Kernel
 from costmodel.kernels.schedule import Schedule
+from costmodel.search.exporting import RESULT_FILE, describe, export
 from costmodel.search.kept import FORMAT, trial_to_json
 from costmodel.search.loop import Trial, TuningError
 from costmodel.tasks.operators import Task
@@ -24,11 +25,18 @@ class TuneResult:
     replayed: bool
     reused: bool  # a kept search answered, and only its winner was checked again
     cache: str
-    _program: Program = field(repr=False)
+    uncounted: tuple[str, ...]  # what a replay could not charge to a budget in seconds
+    _program: Program | None = field(repr=False)
     _kernel: Kernel | None = field(repr=False)
 
     @property
+    def has_source(self) -> bool:
+        return self._program is not None
+
+    @property
     def source(self) -> str:
+        if self._program is None:
+            raise TuningError(f"{self.task.name} is known only from records, so it has no source")
         return self._program.source.text
 
     @property
@@ -42,23 +50,28 @@ class TuneResult:
 
     def save(self, folder: Path | str) -> None:
         """Writes `result.json` and the kernel's source."""
-        source_file = "kernel.c" if self._program.source.language == "c" else "kernel.cu"
         summary = {
             "format": FORMAT,
             "task": self.task.name,
             "dtype": self.task.dtype,
             "device": self.device,
             "family": self.schedule.family,
-            "family_version": catalog.program_id(self.task, self.schedule).family_version,
             "schedule": dict(self.schedule),
             "latency_us": self.latency_us,
             "cache": self.cache,
             "replayed": self.replayed,
             "reused": self.reused,
-            "source": source_file,
-            "options": self._program.source.options,
+            "uncounted": self.uncounted,
             "trials": len(self.history),
             "history": [trial_to_json(trial) for trial in self.history],
         }
-        write_text(Path(folder) / source_file, self.source)
-        write_text(Path(folder) / "result.json", json.dumps(summary, indent=1) + "\n")
+        if self._program:
+            summary["family_version"] = catalog.program_id(self.task, self.schedule).family_version
+            summary |= describe(self._program, catalog.parameters(self.task))
+            write_text(Path(folder) / str(summary["source"]), self.source)
+        write_text(Path(folder) / RESULT_FILE, json.dumps(summary, indent=1) + "\n")
+
+    def export(self, folder: Path | str) -> None:
+        """Writes the source and `launcher.py`, which run without costmodel."""
+        self.save(folder)
+        export(Path(folder), Path(folder))

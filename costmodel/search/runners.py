@@ -1,11 +1,15 @@
 """Where a search gets its measurements: this host's device, or a recorded one."""
 
+import os
+import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
 from collectors.collector import Collector, Settings
-from collectors.device import Device
+from collectors.device import Device, Target
+from collectors.files import cache_folder
 from collectors.measurement import CacheMode, Measurement
 from collectors.targets import LOCAL_NAME, find_targets
 from collectors.workload import Workload
@@ -13,13 +17,22 @@ from costmodel.data.reading import Dataset
 from costmodel.data.replay import ReplayRunner
 from costmodel.kernels import catalog
 from costmodel.kernels.schedule import Schedule
-from costmodel.tasks.operators import Task
+from costmodel.tasks import names
+from costmodel.tasks.operators import Task, TaskError
+
+KEPT_WORKLOAD_BYTES = 1 << 30  # a shared budget comes back to a task, whose reference may have taken seconds
+IDLE_S = 20
+
+_idle: dict[Any, tuple[Collector, threading.Timer]] = {}
 
 
 class Runner(Protocol):
     device: Device
     cache: CacheMode
     replayed: bool
+    uncounted: set[str]  # costs that the clock has missed
+
+    def clock_s(self) -> float: ...
 
     def candidates(self, task: Task) -> list[Schedule]: ...
 
@@ -31,7 +44,11 @@ class LiveRunner:
 
     def __init__(self, collector: Collector) -> None:
         self.collector, self.device, self.cache = collector, collector.target.device, collector.settings.cache
-        self._loaded: tuple[Task, Workload] | None = None
+        self.uncounted: set[str] = set()
+        self._workloads: dict[Task, Workload] = {}
+
+    def clock_s(self) -> float:
+        return time.perf_counter()
 
     def candidates(self, task: Task) -> list[Schedule]:
         return catalog.space(task, self.device)
@@ -41,10 +58,12 @@ class LiveRunner:
         return list(self.collector.measure(self.workload(task), programs))
 
     def workload(self, task: Task) -> Workload:
-        if self._loaded is None or self._loaded[0] != task:
+        if task not in self._workloads:
+            while sum(b.size_bytes for kept in self._workloads.values() for b in kept.buffers) > KEPT_WORKLOAD_BYTES:
+                del self._workloads[next(iter(self._workloads))]
             with self.collector.host_work():
-                self._loaded = task, catalog.workload(task, self.device)
-        return self._loaded[1]
+                self._workloads[task] = catalog.workload(task, self.device)
+        return self._workloads[task]
 
 
 @contextmanager
@@ -54,7 +73,42 @@ def open_runner(
     """A local name measures on the first device that it stands for; any other is replayed."""
     settings = settings or Settings()
     if LOCAL_NAME.fullmatch(device) and dataset is None:
-        with Collector(find_targets(device)[0], settings) as collector:
+        with _lent_collector(find_targets(device)[0], settings) as collector:
             yield LiveRunner(collector)
     else:
         yield ReplayRunner(device.lower(), dataset, settings.cache)
+
+
+def task_on(runner: Runner, task: Task | str) -> Task:
+    """With its dtype settled. In a replay, a name may be that of an imported task."""
+    if isinstance(task, str) and isinstance(runner, ReplayRunner) and not names.is_operator_name(task.strip().lower()):
+        return runner.task(task)
+    if not isinstance(task, Task | str):
+        raise TaskError(f"a task or its name is needed, not a {type(task).__name__}")
+    return catalog.on_device(names.task(task) if isinstance(task, str) else task, runner.device)
+
+
+@contextmanager
+def _lent_collector(target: Target, settings: Settings) -> Iterator[Collector]:
+    """Starting a worker takes longer than a short search, so one waits a little for the next."""
+    key = os.getpid(), target, settings, cache_folder()
+    collector, timer = _idle.pop(key, None) or (Collector(target, settings), None)
+    if timer:
+        timer.cancel()
+    try:
+        yield collector
+        collector.unload()
+    except BaseException:
+        collector.close()
+        raise
+    timer = threading.Timer(IDLE_S, _retire, [key])
+    timer.daemon = True
+    if _idle.setdefault(key, (collector, timer))[0] is collector:
+        timer.start()
+    else:
+        collector.close()
+
+
+def _retire(key: Any) -> None:
+    if waiting := _idle.pop(key, None):
+        waiting[0].close()

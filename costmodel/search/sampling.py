@@ -6,20 +6,34 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
 from collectors.device import Device
 from collectors.program import Program
 from collectors.records import ProgramId, TaskLabels
 from collectors.workload import Workload
 from costmodel.kernels import catalog
+from costmodel.kernels.custom import CustomTask
+from costmodel.kernels.knob_grid import MOST_LISTED
 from costmodel.kernels.schedule import Schedule
-from costmodel.tasks.operators import RecordedTask, Task
+from costmodel.tasks.operators import RecordedTask, Task, TaskError
 
 if TYPE_CHECKING:
     from costmodel.models.interface import CostModel
 
 SAMPLINGS = ("uniform", "exhaustive", "model")
 GREED = 8  # a program predicted twice as fast as another is 2**8 times as likely to be drawn next
+ADAPTING_GREED = 20
+
+
+def first_to_measure(predicted_us: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """The order that teaches a model of another device most: two of its favourites, then one program at random.
+
+    The favourites are where a wrong pick would come from, and the others keep its times and intervals right.
+    """
+    favourites = np.argsort(ADAPTING_GREED * np.log(predicted_us) - random.gumbel(size=len(predicted_us)))
+    pairs = np.resize(favourites, (len(favourites), 2))
+    return pd.unique(np.column_stack([pairs, random.permutation(len(favourites))]).ravel())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +58,8 @@ class SampledTask:
         )
 
     def sample(self, device: Device) -> list[ProgramId]:
+        if self.programs is None and isinstance(self.task, CustomTask) and not self.task.kernel.grid_of_knobs.listable:
+            raise TaskError(f"{self.task.name} has over {MOST_LISTED:,} combinations of knobs, so ask for a sample")
         schedules = catalog.space(self.task, device)
         # Sorting by Gumbel noise plus log weights draws without replacement. Even a whole space is measured in random
         # order, so that drift is not mistaken for the effect of a knob.

@@ -1,42 +1,87 @@
 """Search strategies. They ask and are told, and never touch a device or a file."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from collectors.measurement import Measurement
 from costmodel.kernels.schedule import Schedule
-from costmodel.search.surrogate import Residuals
+from costmodel.search.relevance import Relevance
+from costmodel.search.surrogate import Posterior, residual_posterior
 
 POOL = 4096  # the candidates that one batch is chosen among
-REMEMBERED = 256  # the surrogate's cost is cubic in this
+REMEMBERED = 256  # a surrogate's cost is cubic in this
+OPTIMISM = 1.5  # standard deviations
+BLIND_GAIN = 0.1
+ENOUGH_FOR_RELEVANCE = 32  # measurements, from which it pays to learn which features matter
+TRUST_PRIOR = 1.0  # the sum of squares that the evidence against a model must outweigh
+
+Latencies = Sequence[float | None]  # None for a program that failed
 
 
 class Strategy(Protocol):
     def ask(self, count: int) -> list[Schedule]:
-        """Up to `count` schedules that it has not been told about."""
+        """Up to `count` schedules that it has neither given nor been told about."""
 
-    def tell(self, schedules: Sequence[Schedule], results: Sequence[Measurement]) -> None: ...
+    def tell(self, schedules: Sequence[Schedule], latencies_us: Latencies) -> None: ...
+
+    def expected_gain(self) -> float:
+        """The share of the best time that one more trial should save."""
 
 
-class RandomSearch:
-    """The baseline."""
+class ListedSearch:
+    """Keeps track of a list of candidates. By itself it picks at random, which is the baseline."""
 
     def __init__(self, candidates: Sequence[Schedule], random: np.random.Generator) -> None:
-        self._untried = dict.fromkeys(candidates[index] for index in random.permutation(len(candidates)))
+        self._candidates, self._random = candidates, random
+        self._position = {schedule: position for position, schedule in enumerate(candidates)}
+        self._untried = np.ones(len(candidates), bool)
+        self._measured: dict[int, float] = {}  # NaN for a failure
 
     def ask(self, count: int) -> list[Schedule]:
-        return list(itertools.islice(self._untried, count))
+        untried = self._random.permutation(np.flatnonzero(self._untried))
+        picks = self._choose(untried, count) if len(untried) else untried
+        self._untried[picks] = False
+        return [self._candidates[pick] for pick in picks]
 
-    def tell(self, schedules: Sequence[Schedule], results: Sequence[Measurement]) -> None:
-        for schedule in schedules:
-            self._untried.pop(schedule, None)
+    def tell(self, schedules: Sequence[Schedule], latencies_us: Latencies) -> None:
+        for schedule, latency_us in zip(schedules, latencies_us, strict=True):
+            if (position := self._position.get(schedule)) is not None:
+                self._measured[position], self._untried[position] = latency_us or np.nan, False
+
+    def expected_gain(self) -> float:
+        return BLIND_GAIN / (1 + len(self._measured))
+
+    def _choose(self, untried: np.ndarray, count: int) -> np.ndarray:
+        """`untried` is shuffled."""
+        return untried[:count]
+
+    def _remembered(self) -> tuple[np.ndarray, np.ndarray]:
+        """Positions and latencies, the fastest first. Of many, the fastest and a spread of the others."""
+        tried, latencies = np.array(list(self._measured), int), np.array(list(self._measured.values()))
+        order = np.argsort(latencies)
+        if len(order) > REMEMBERED:
+            half = REMEMBERED // 2
+            order = np.concatenate([order[:half], order[np.linspace(half, len(order) - 1, half).astype(int)]])
+        return tried[order], latencies[order]
 
 
-class GuidedSearch:
+class RankedSearch(ListedSearch):
+    """Follows a cost model's ranking, and learns nothing."""
+
+    def __init__(self, candidates: Sequence[Schedule], predicted_us: np.ndarray, random: np.random.Generator) -> None:
+        super().__init__(candidates, random)
+        self._prior = np.log(predicted_us)
+
+    def _choose(self, untried: np.ndarray, count: int) -> np.ndarray:
+        return self._ranked(untried)[:count]
+
+    def _ranked(self, untried: np.ndarray) -> np.ndarray:
+        return untried[np.argsort(self._prior[untried], kind="stable")]
+
+
+class GuidedSearch(RankedSearch):
     """Starts from a cost model's ranking, and learns from each measurement where that model is wrong on this task."""
 
     def __init__(
@@ -46,34 +91,51 @@ class GuidedSearch:
         features: np.ndarray,
         random: np.random.Generator,
     ) -> None:
-        self._candidates, self._random = candidates, random
-        self._position = {schedule: position for position, schedule in enumerate(candidates)}
-        self._prior, self._features = np.log(predicted_us), _standardised(features)
-        self._measured: dict[int, float] = {}  # log time, NaN for a failure
+        super().__init__(candidates, predicted_us, random)
+        varying = _standardised(features)
+        self._features, count = np.pad(varying, ((0, 0), (1, 0))), varying.shape[1]  # all of one problem
+        self._relevance = Relevance(np.arange(count), np.ones(count), total=count)
 
-    def tell(self, schedules: Sequence[Schedule], results: Sequence[Measurement]) -> None:
-        for schedule, result in zip(schedules, results, strict=True):
-            if schedule in self._position:
-                self._measured[self._position[schedule]] = np.log(result.latency_us or np.nan)
+    def expected_gain(self) -> float:
+        best_us = np.fmin.reduce(list(self._measured.values()), initial=np.inf)
+        if not self._untried.any() or np.isinf(best_us):
+            return float(self._untried.any())
+        with threadpool_limits(1, "blas"):
+            pool = self._ranked(np.flatnonzero(self._untried))[:POOL]
+            return self._posterior(pool).expected_improvement(np.log(best_us))
 
-    def ask(self, count: int) -> list[Schedule]:
-        untried = self._random.permutation(np.setdiff1d(np.arange(len(self._candidates)), list(self._measured)))
-        pool = untried[np.argsort(self._prior[untried], kind="stable")[:POOL]]
-        tried, times = self._lessons()
+    def optimistic_us(self, optimism: float) -> np.ndarray:
+        """For every candidate, measured or not: the expected time, less so many standard deviations."""
+        with threadpool_limits(1, "blas"):
+            posterior = self._posterior(np.arange(len(self._candidates)))
+        return np.exp(posterior.mean - optimism * np.sqrt(posterior.variance))
+
+    def _choose(self, untried: np.ndarray, count: int) -> np.ndarray:
+        pool = self._ranked(untried)[:POOL]
         # Threads would gain nothing at this size, and would still be spinning when the next timing starts.
         with threadpool_limits(1, "blas"):
-            residuals = Residuals(self._features[tried], times - self._prior[tried])
-            picks = residuals.most_promising(self._features[pool], self._prior[pool], min(count, len(pool)))
-        return [self._candidates[pool[pick]] for pick in picks]
+            return pool[self._posterior(pool).most_promising(count, OPTIMISM)]
 
-    def _lessons(self) -> tuple[np.ndarray, np.ndarray]:
-        tried, times = np.array(list(self._measured), int), np.array(list(self._measured.values()))
-        if np.isnan(times).all():
-            return tried[:0], times[:0]
+    def _posterior(self, pool: np.ndarray) -> Posterior:
+        tried, latencies = self._remembered()
+        if np.isnan(latencies).all():
+            tried, latencies = tried[:0], latencies[:0]
         # To steer away from its neighbours a failure counts as the slowest time seen. That number goes nowhere else.
-        times = np.nan_to_num(times, nan=np.nanmax(times))
-        kept = np.argsort(times)[np.unique(np.linspace(0, len(times) - 1, REMEMBERED).astype(int))]
-        return tried[kept], times[kept]
+        times = np.log(np.nan_to_num(latencies, nan=np.fmax.reduce(latencies, initial=0)))
+        prior = self._prior * _trust(self._prior[tried], times)
+        evidence = self._features[tried], times - prior[tried], self._features[pool]
+        if len(tried) < ENOUGH_FOR_RELEVANCE:
+            posterior = residual_posterior(*evidence)
+        else:
+            posterior = self._relevance.posterior(*evidence, len(self._measured))
+        posterior.mean += prior[pool]
+        return posterior
+
+
+def _trust(predicted: np.ndarray, measured: np.ndarray) -> float:
+    """The slope of measured on predicted log times, which stays near 1 until they have spread."""
+    spread = predicted - predicted.sum() / max(1, len(predicted))
+    return float(np.clip((spread @ measured + TRUST_PRIOR) / (spread @ spread + TRUST_PRIOR), 0, 1))
 
 
 def _standardised(features: np.ndarray) -> np.ndarray:

@@ -1,9 +1,9 @@
-"""From a task to a checked kernel."""
+"""From tasks to checked kernels."""
 
-import operator
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,28 +16,29 @@ from collectors.workload import relative_error
 from costmodel.data.reading import Dataset
 from costmodel.kernels import catalog
 from costmodel.kernels.callable import Kernel
+from costmodel.kernels.custom import CustomTask
 from costmodel.kernels.schedule import Schedule
-from costmodel.models.experiments import checked_prediction
-from costmodel.models.features import Lowered
-from costmodel.models.registry import DEFAULT_MODEL, ModelLike, load_model, provenance_of
-from costmodel.search.kept import Outcome, keep, recall
-from costmodel.search.loop import TuningError, choose_winner, run_search
+from costmodel.models.registry import ModelLike
+from costmodel.search.evolution import Space
+from costmodel.search.kept import Outcome, forget, keep, recall
+from costmodel.search.loop import USUAL_TRIALS, Budget, Pursuit, TuningError, choose_winner, run_search
+from costmodel.search.method import Method
 from costmodel.search.result import TuneResult
-from costmodel.search.runners import LiveRunner, Runner, open_runner
-from costmodel.search.strategies import GuidedSearch, RandomSearch, Strategy
-from costmodel.tasks import names
-from costmodel.tasks.operators import Task, TaskError
-
-SEARCHES = ("guided", "random")
-FIRST_PICK_ATTEMPTS = 8  # with trials=0, how many picks may fail their check
+from costmodel.search.runners import LiveRunner, Runner, open_runner, task_on
+from costmodel.tasks.networks import network_tasks
+from costmodel.tasks.operators import Operator, Task, TaskError
 
 
 def tune(
     task: Task | str,
-    trials: int = 32,
+    trials: int | None = None,
     *,
+    seconds: float | None = None,
     model: ModelLike | None = None,
+    draft: ModelLike | None = None,
     search: str = "guided",
+    space: str = "whole",
+    workspace_bytes: int | None = None,
     device: str = "auto",
     seed: int = 0,
     cache: str = "cold",
@@ -45,107 +46,127 @@ def tune(
     dataset: Dataset | None = None,
     progress: Progress = silent,
 ) -> TuneResult:
-    """Measures `trials` programs of a task, and returns the fastest that gives the right result.
+    """Measures programs of a task until `trials` or `seconds` run out, and returns the fastest that is right.
 
-    `trials=0` takes the model's first pick, which is still checked. `model` is a shipped model's name or a saved one's
-    folder. `device` is the local GPU, else the CPU; the name of a recorded device, such as "h100", replays its records,
-    from `dataset` if that is given. A kept result answers a budget no larger than its own, unless `reuse` is off.
+    Without either it makes 32 trials. `trials=0` takes the model's first pick, which is still checked. `model` is a
+    shipped model's name, a saved one's folder or a `CostModel`. `device` is the local GPU, else the CPU; the name of a
+    recorded device, such as "h100", replays its records, from `dataset` if that is given. A kept result answers a
+    budget no larger than its own, unless `reuse` is off.
     """
-    tuner = Tuner(trials=trials, model=model, search=search, seed=seed, reuse=reuse)
-    if not isinstance(task, Task | str):
-        raise TaskError(f"tune takes a task or its name, not a {type(task).__name__}")
-    task = names.task(task) if isinstance(task, str) else task
+    method = Method(model=model, draft=draft, search=search, space=space, workspace_bytes=workspace_bytes, seed=seed)
+    tuner = Tuner(Budget.of(trials, seconds), method, reuse)
     with open_runner(str(device), Settings(cache=CacheMode(cache)), dataset) as runner:
         return tuner.tune(task, runner, progress)
 
 
-@dataclass(frozen=True, kw_only=True)
+def tune_network(
+    tasks: str | Iterable[Task | str] | Mapping[Any, float],
+    trials: int | None = None,
+    *,
+    seconds: float | None = None,
+    device: str = "auto",
+    cache: str = "cold",
+    reuse: bool = True,
+    dataset: Dataset | None = None,
+    progress: Progress = silent,
+    **method: Any,
+) -> list[TuneResult]:
+    """Shares one budget among tasks, by what each can gain. It takes `tune`'s other arguments.
+
+    `tasks` is a network's name, a list in which a task may recur, or a mapping from each task to how often it runs.
+    """
+    listed = network_tasks(tasks) if isinstance(tasks, str) else tasks
+    counts = Counter(listed)
+    tuner = Tuner(Budget.of(trials, seconds, len(counts)), Method(**method), reuse)
+    with open_runner(str(device), Settings(cache=CacheMode(cache)), dataset) as runner:
+        return tuner.tune_together(counts, runner, progress)
+
+
+@dataclass(frozen=True)
 class Tuner:
-    trials: int
-    model: ModelLike | None = None
-    search: str = "guided"
-    seed: int = 0
+    budget: Budget
+    method: Method = field(default_factory=Method)
     reuse: bool = True
 
-    def __post_init__(self) -> None:
-        if operator.index(self.trials) < 0:
-            raise ValueError(f"trials is {self.trials}, but must be 0 or more")
-        if self.search not in SEARCHES:
-            raise ValueError(f"unknown search {self.search!r}; use {' or '.join(SEARCHES)}")
+    def tune(self, task: Task | str, runner: Runner, progress: Progress = silent) -> TuneResult:
+        return self.tune_together({task: 1}, runner, progress)[0]
 
-    def tune(self, task: Task, runner: Runner, progress: Progress = silent) -> TuneResult:
-        task = catalog.on_device(task, runner.device)
-        candidates = runner.candidates(task)
-        model = self._model_for(candidates, runner)
-        key = self._key(task, candidates, model, runner) if self.reuse and not runner.replayed else None
-        outcome = _still_valid(recall(key), task, candidates, runner) if key else None
-        reused = outcome is not None and outcome.budget >= self.trials
-        if outcome is None or not reused:
-            strategy = self._strategy(task, candidates, model, runner)
-            history = run_search(
-                task, strategy, runner, max(1, self.trials), outcome.history if outcome else (), progress
-            )
-            while (
-                not self.trials
-                and history[-1].status is not Status.OK
-                and len(history) < min(FIRST_PICK_ATTEMPTS, len(candidates))
-            ):
-                history = run_search(task, strategy, runner, len(history) + 1, history)
-            outcome = Outcome(int(self.trials), history, choose_winner(task, history, runner))
-            if key:
-                keep(key, outcome)
-        winner = outcome.winner
-        assert winner.latency_us is not None
-        return TuneResult(
-            task=task,
-            device=runner.device.name,
-            schedule=winner.schedule,
-            latency_us=winner.latency_us,
-            history=tuple(outcome.history),
-            replayed=runner.replayed,
-            reused=reused,
-            cache=runner.cache.value,
-            _program=catalog.program(task, winner.schedule, runner.device),
-            _kernel=_checked_kernel(task, winner.schedule, runner) if isinstance(runner, LiveRunner) else None,
-        )
-
-    def _model_for(self, candidates: Sequence[Schedule], runner: Runner) -> ModelLike:
-        """By default the shipped model, unless it has no data on these families."""
-        if self.model is not None or self.search == "random":
-            return self.model or "analytic"
-        known = provenance_of(DEFAULT_MODEL, runner.device.kind).families
-        return DEFAULT_MODEL if {schedule.family for schedule in candidates} <= set(known) else "analytic"
-
-    def _key(self, task: Task, candidates: Sequence[Schedule], model: ModelLike, runner: Runner) -> dict[str, Any]:
-        one_of_each = {schedule.family: schedule for schedule in candidates}
-        return {
-            "task": task.name,
-            "dtype": task.dtype,
-            "device": runner.device.name,
-            "cache": runner.cache.value,
-            "versions": {name: catalog.program_id(task, s).family_version for name, s in one_of_each.items()},
-            "candidates": len(candidates),
-            "search": self.search,
-            "model": provenance_of(model, runner.device.kind).id,
-            "seed": int(self.seed),
-        }
-
-    def _strategy(self, task: Task, candidates: Sequence[Schedule], model: ModelLike, runner: Runner) -> Strategy:
-        random = np.random.default_rng(self.seed)
-        if self.search == "random":
-            return RandomSearch(candidates, random)
-        lowered = Lowered.of(task, runner.device, candidates)
-        loaded = load_model(model, runner.device.kind)
-        predict = loaded.predict if self.model is None else partial(checked_prediction, loaded)
-        predicted_us = predict(task, runner.device, candidates)
-        return GuidedSearch(candidates, predicted_us, lowered.features(sorted(lowered.feature_names())), random)
+    def tune_together(
+        self, counts: Mapping[Any, float], runner: Runner, progress: Progress = silent
+    ) -> list[TuneResult]:
+        """A result for each distinct task, in order."""
+        start_s, weights = runner.clock_s(), _weights(counts, runner)
+        spaces = {task: self.method.space_of(task, runner) for task in weights}
+        keys = {t: self.method.key(t, runner, spaces[t]) for t in weights if self.reuse and not runner.replayed}
+        kept = {t: found for t, key in keys.items() if (found := _still_valid(key, t, spaces[t], runner))}
+        spent = Budget(sum(o.trials for o in kept.values()), sum(o.seconds for o in kept.values()))
+        # Shares of a budget add up to a hair less than it.
+        if len(kept) == len(weights) and (
+            spent.trials >= self.budget.trials or spent.seconds + 1e-6 >= self.budget.seconds
+        ):
+            return [_result(task, outcome, runner, reused=True) for task, outcome in kept.items()]
+        earlier = {task: list(kept[task].history) if task in kept else [] for task in weights}
+        usual = USUAL_TRIALS if self.budget.trials == math.inf else int(self.budget.trials / len(weights))
+        pursuits = [
+            Pursuit(task, self.method.strategy(task, runner.device, spaces[task], usual), list(earlier[task]), weight)
+            for task, weight in weights.items()
+        ]
+        left_s = self.budget.seconds - spent.seconds - (runner.clock_s() - start_s)
+        run_search(pursuits, runner, replace(self.budget, seconds=left_s), progress)
+        share_s, results = (spent.seconds + runner.clock_s() - start_s) / len(pursuits), []
+        for pursuit in pursuits:
+            task, history = pursuit.task, pursuit.history
+            unchanged = history == earlier[task]
+            winner = kept[task].winner if unchanged else choose_winner(task, history, runner)
+            outcome = Outcome(history, winner, len(history), share_s)
+            if all(pursuit.exhausted for pursuit in pursuits):  # it has answered the whole budget without using it
+                trials, seconds = (0 if limit == math.inf else limit / len(pursuits) for limit in astuple(self.budget))
+                outcome = Outcome(history, winner, max(len(history), math.ceil(trials)), max(share_s, seconds))
+            if task in keys:
+                keep(keys[task], outcome)
+            results.append(_result(task, outcome, runner, reused=unchanged))
+        return results
 
 
-def _still_valid(outcome: Outcome | None, task: Task, candidates: Sequence[Schedule], runner: Runner) -> Outcome | None:
+def _weights(counts: Mapping[Any, float], runner: Runner) -> dict[Task, float]:
+    weights: dict[Task, float] = {}
+    for given, count in counts.items():
+        if not 0 < count < math.inf:
+            raise ValueError(f"{given} has the count {count}, which must be positive")
+        task = task_on(runner, given)
+        weights[task] = weights.get(task, 0) + count
+    if not weights:
+        raise TaskError("there is no task to tune")
+    return weights
+
+
+def _still_valid(key: dict[str, Any], task: Task, space: Space, runner: Runner) -> Outcome | None:
     """A kept winner passes the worker's check again before this process runs it."""
-    if outcome is None or not {trial.schedule for trial in (outcome.winner, *outcome.history)} <= set(candidates):
+    if (outcome := recall(key)) is None:
         return None
-    return outcome if runner.measure(task, [outcome.winner.schedule])[0].status is Status.OK else None
+    allowed = all(space.allows(trial.schedule) for trial in (outcome.winner, *outcome.history))
+    if allowed and runner.measure(task, [outcome.winner.schedule])[0].status is Status.OK:
+        return outcome
+    forget(key)
+    return None
+
+
+def _result(task: Task, outcome: Outcome, runner: Runner, *, reused: bool) -> TuneResult:
+    schedule, latency_us = outcome.winner.schedule, outcome.winner.latency_us
+    assert latency_us is not None
+    return TuneResult(
+        task=task,
+        device=runner.device.name,
+        schedule=schedule,
+        latency_us=latency_us,
+        history=tuple(outcome.history),
+        replayed=runner.replayed,
+        reused=reused,
+        cache=runner.cache.value,
+        uncounted=tuple(sorted(runner.uncounted)),
+        _program=catalog.program(task, schedule, runner.device) if isinstance(task, Operator | CustomTask) else None,
+        _kernel=_checked_kernel(task, schedule, runner) if isinstance(runner, LiveRunner) else None,
+    )
 
 
 def _checked_kernel(task: Task, schedule: Schedule, runner: LiveRunner) -> Kernel:

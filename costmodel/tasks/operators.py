@@ -23,6 +23,11 @@ class Task(ABC):
     @abstractmethod
     def name(self) -> str: ...
 
+    @property
+    @abstractmethod
+    def extents(self) -> tuple[int, ...]:
+        """The sizes by which tasks are near or far."""
+
     def with_dtype(self, dtype: str | None) -> Self:
         return replace(self, dtype=dtype)
 
@@ -40,6 +45,10 @@ class RecordedTask(Task):
     @property
     def name(self) -> str:
         return self.label
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return tuple(size for _, size in self.sizes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +76,10 @@ class Operator(Task):
     @abstractmethod
     def reference(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         """The result in float64, by NumPy: it shares no code with the generated kernels."""
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return self.mnk
 
     @property
     def flops(self) -> int:

@@ -1,7 +1,10 @@
+import itertools
 import json
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +13,8 @@ from hydra.core.hydra_config import HydraConfig
 
 import costmodel
 from costmodel.cli.main import COMMANDS, main
-from tests.support import ROOT, row, store
+from costmodel.models.registry import usual_model
+from tests.support import H100, ROOT, row, store
 
 
 @pytest.fixture
@@ -46,7 +50,7 @@ for name in {list(COMMANDS)}:
 assert not {{"torch", "cupy"}} & set(sys.modules)
 """
     assert (
-        "trials: 32"
+        "trials: null"
         in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     )
 
@@ -81,6 +85,91 @@ def test_the_whole_loop_on_a_users_kernel(run, tmp_path):
     assert read_json(tmp_path / "tuned/transpose-columns300-rows100/result.json")["family"] == "transpose"
 
 
+def test_a_users_model_is_trained_scored_and_joins_the_leaderboard(run, tmp_path):
+    own = "examples.own_model.Ridge"
+    tasks = [f"linear-{m}x64x64" for m in range(64, 74)]
+    store(tmp_path / "data", [row(index, task=task) for task in tasks for index in range(8)])
+    assert run("train", "dataset=data", f"+model._target_={own}", "+model.penalty=0.5", "out=model")[0] == 0
+    assert costmodel.load_model(tmp_path / "model").penalty == 0.5
+    board = ["only=mine", "+boards.mine.dataset=data", "+boards.mine.folds=2", "seeds=2", "page=page.md"]
+    models = ["~models.mlp", "~models.transformer", "~models.gnn", f"+models.my_ridge._target_={own}"]
+    assert run("leaderboard", *board, *models, "+models.trees.trees=3")[0] == 0
+    page, kept = (tmp_path / "page.md").read_text(), sorted(tmp_path.glob("runs/leaderboard/scores/*.json"))
+    assert "mine: 10 tasks, 80 programs" in page and "| my\\_ridge | 1.000 |" in page and len(kept) == 6
+    written = [path.stat().st_mtime_ns for path in kept]
+    assert run("leaderboard", *board, *models, "+models.trees.trees=3")[0] == 0
+    assert [path.stat().st_mtime_ns for path in kept] == written
+
+
+def test_the_report_stands_alone_and_keeps_names_as_text(run, tmp_path):
+    device = replace(H100, name="<script>$a")
+    store(tmp_path / "data", [row(index, device=device.name, device_spec=device.json) for index in range(9)])
+    assert run("evaluate", "dataset=data", "model=mlp", "out=.")[0] == 0
+    report = (tmp_path / "report.html").read_text()
+    assert "&lt;script&gt;$a" in report and "<script" not in report and "Worst first picks" in report
+    assert report.count("src=") == report.count('src="data:image/png') == 2 and "href" not in report
+
+
+def test_a_model_file_cannot_name_anything_but_a_cost_model(tmp_path):
+    costmodel.load_model("analytic").save(tmp_path)
+    path = tmp_path / "model.json"
+    path.write_text(json.dumps(read_json(path) | {"kind": "os.system"}))
+    with pytest.raises(costmodel.ModelError, match="not a subclass"):
+        costmodel.load_model(tmp_path)
+
+
+@pytest.mark.parametrize("what", ["task=conv2d-b2-9x7x3-o5-f3s2", "result=tuned"])
+def test_an_exported_kernel_runs_without_costmodel(run, tmp_path, what):
+    assert run("tune", "task=conv2d-b2-9x7x3-o5-f3s2", "trials=1", "device=cpu", "out=tuned")[0] == 0
+    assert run("export", what, "trials=1", "device=cpu", "out=my kernel")[0] == 0
+    task = costmodel.task("conv2d-b2-9x7x3-o5-f3s2")
+    x, w = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in task.input_shapes.values())
+    np.savez("arrays", x=np.asfortranarray(x), w=w, y=task.reference(x, w))
+    script = """
+import sys; sys.modules.update(costmodel=None, collectors=None); sys.path.append("my kernel")
+import numpy as np; from launcher import kernel
+arrays = np.load("arrays.npz"); np.testing.assert_allclose(kernel(arrays["x"], arrays["w"]), arrays["y"], atol=1e-4)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_replayed_hopper_kernel_is_exported_with_its_binary_and_descriptors(run, tmp_path):
+    assert run("export", "task=linear-1576x3072x1024", "device=h100", "trials=0", "out=.")[0] == 0
+    assert (tmp_path / "kernel.cubin").read_bytes().startswith(b"\x7fELF") and read_json(tmp_path / "kernel.json")[
+        "replayed"
+    ]
+    assert "collectors" not in (tmp_path / "tensor_map.py").read_text() + (tmp_path / "launcher.py").read_text()
+
+
+def test_a_networks_budget_can_be_shared(run, tmp_path):
+    tasks = "task=[linear-8x2048x1536,linear-1576x3072x1024]"
+    status, printed = run("tune", tasks, "device=h100", "budget=shared", "trials=9", "seconds=99", "out=.")
+    assert status == 0 and "the records lack the cost of" in printed
+    assert sum(read_json(path)["trials"] for path in tmp_path.glob("*/result.json")) == 9
+
+
+@pytest.mark.parametrize("method", ["moses", "joint"])
+def test_a_transferred_model_is_scored_on_the_tasks_that_it_has_not_seen(run, tmp_path, method):
+    store(tmp_path / "data", [row(index, task=f"linear-{m}x64x64") for m in range(64, 74) for index in range(8)])
+    assert run("transfer", "model=mlp", "dataset=data", f"method={method}", "steps=10", "out=model")[0] == 0
+    assert "2 unseen tasks" in run("evaluate", "dataset=data", "model=model")[1]
+
+
+@pytest.mark.parametrize("better", [True, False])
+def test_an_adapted_model_serves_later_tuning_only_if_it_is_better(run, tmp_path, monkeypatch, cpu, better):
+    ticks = itertools.count(step=0.1)
+    monkeypatch.setattr("costmodel.search.adaptation.time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    monkeypatch.setattr("costmodel.search.adaptation.LARGEST_FLOPS", {"cpu": 4e6})
+    monkeypatch.setattr("costmodel.search.adaptation.Verdict.beats", lambda *_: better)
+    monkeypatch.setattr("costmodel.cli.adapt.adapted_folder", lambda _: tmp_path / "kept")
+    monkeypatch.setattr("costmodel.models.registry.adapted_folder", lambda _: tmp_path / "kept")
+    status, printed = run("adapt", "seconds=3", "device=cpu", "model=mlp", "out=records")
+    assert status == 0 and "tasks kept aside" in printed and "fma_gflop_s" in printed
+    assert (usual_model(cpu.device) == tmp_path / "kept") == better == ("is better" in printed)
+    measured = set(costmodel.read("records")["task"])
+    assert set() < measured - set(costmodel.load_model(usual_model(cpu.device), "cpu").provenance.tasks)
+
+
 def test_scoring_a_model_on_its_training_tasks_says_so(run, tmp_path):
     assert "so this is no test of it" in run("evaluate", "dataset=h100", "model=mlp", "test=vgg-16", "out=.")[1]
     assert len(read_json(tmp_path / "metrics.json")["tasks_seen_in_training"]) == 5
@@ -108,8 +197,9 @@ def test_predictions_keep_the_rows_and_their_order(run, programs, resave):
     resave(programs).to_parquet("in.parquet")
     assert run("predict", "programs=in.parquet", "device=H100", "model=trees", "out=sub/out.parquet")[0] == 0
     predicted = pd.read_parquet("sub/out.parquet")
-    pd.testing.assert_frame_equal(predicted.drop(columns="predicted_us"), pd.read_parquet("in.parquet"))
+    pd.testing.assert_frame_equal(predicted.iloc[:, :-3], pd.read_parquet("in.parquet"))
     assert np.abs(predicted["predicted_us"] / predicted["latency_us"] - 1).mean() < 0.1
+    assert predicted.eval("predicted_low_us < latency_us < predicted_high_us").mean() > 0.85
 
 
 @pytest.mark.parametrize(
@@ -162,7 +252,7 @@ def test_the_dataset_actions(run, tmp_path):
         ("tune task=linear-8x8x8 trials=1,2", "--multirun"),
         ("tune linear-8x8x8", "linear-8x8x8"),
         ("tune task=linear-8x8x8 device=tpu", "unknown device 'tpu'"),
-        ("tune task=linear-8x8x8 search=genetic", "one of guided, random"),
+        ("tune task=linear-8x8x8 search=genetic", "one of guided, evolution"),
         ("tune task=linear-8x8x8 model=nowhere", "neither a folder"),
         ("collect task=linear-8x8x8", "out= is needed"),
         ("collect network=bert out=d", "unknown network"),
@@ -174,6 +264,14 @@ def test_the_dataset_actions(run, tmp_path):
         ("train dataset=. out=m", "no successful measurements"),
         ("train dataset=h100 model=forest out=m", "trees"),
         ("train dataset=h100 model=mlp model.epochs=0 out=m", "epochs is 0"),
+        ("train dataset=h100 +model._target_=no.Such out=m", "cannot make no.Such"),
+        ("train dataset=h100 +model._target_=builtins.dict out=m", "must be a subclass"),
+        ("leaderboard only=tpu", "no board 'tpu'"),
+        ("export result=nowhere out=k", "cannot read the result"),
+        ("tune task=linear-8x8x8 seconds=-1", "seconds is -1"),
+        ("transfer model=trees dataset=h100 max_rows=99 out=m", "not the trees model"),
+        ("transfer dataset=h100 ratio=0 out=m", "ratio must be above 0"),
+        ("adapt device=h100", "measures on this host"),
         ("predict programs=none.parquet device=h100 out=o.parquet", "there is no file"),
         ("dataset shuffle dataset=h100", "one of summary"),
     ],

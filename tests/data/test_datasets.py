@@ -136,8 +136,13 @@ def test_the_usual_split_keeps_the_test_networks_apart():
     index = task_index("hopper")
     split = split_tasks(index)
     assert set(index["network"][index["task"].isin(split.test)]) == {"qwen2.5-1.5b", "vit-large", "vgg-16"}
-    assert (len(split.train), len(split.validation), len(split.test)) == (55, 8, 25)
-    assert len({*split.train, *split.validation, *split.test}) == 88
+    assert (len(split.train), len(split.test), len({*split.train, *split.test})) == (63, 25, 88)
+
+
+def test_a_test_task_is_not_trained_on_under_another_spelling():
+    keys = ['["conv2d", 8, 1, "SAME"]', '["conv2d", 8, 1, 0]', '["conv2d", 8, 2, 0]', '["matmul", 8, 1]']
+    index = pd.DataFrame({"task": [*keys, '["matmul", 8, 2]'], "network": None})
+    assert split_tasks(index, [keys[0], keys[3]]).test == (keys[0], keys[1], keys[3])
 
 
 def test_a_layer_shared_with_a_test_network_is_not_trained_on():

@@ -74,9 +74,9 @@ def imported(tmp_path):
 @pytest.mark.parametrize(
     ("lines", "family", "latency_us", "status", "knobs"),
     [
-        ([ansor(), ansor(8, [1e10], 6)], "ansor", 2000, "build_timeout", {"split.0.1": 4, "unroll.0": 16}),
+        ([ansor(), ansor(8, [1e10], 6)], "ansor", 2000, "build_timeout", {"step0.1": 4, "step2.0": 16}),
         ([autotvm(), autotvm([1e9], 4)], "autotvm", 2000, "run_error", {"tile.1": 4, "unroll": 512}),
-        ([meta_schedule(), meta_schedule(0, [10**10])], "metaschedule", 3, "failed", {"sample0.0": 8}),
+        ([meta_schedule(), meta_schedule(0, [10**10])], "metaschedule", 3, "failed", {"step0.0": 8}),
     ],
 )
 def test_tvm_logs_give_the_mean_and_keep_failures(imported, tmp_path, lines, family, latency_us, status, knobs):

@@ -68,7 +68,6 @@ def test_a_grid_past_cudas_limit_is_refused_up_front(batch):
         ({"knobs": {"A": []}}, "needs a list of values"),
         ({"knobs": {"A": 4}}, "needs a list of values"),
         ({"knobs": {"A": [1, "one"]}}, "mixes numbers and words"),
-        ({"knobs": {f"K{i}": range(10) for i in range(7)}}, "10,000,000 combinations"),
         ({"knobs": {"rows": [1]}}, "both a size and a knob"),
         ({"language": "cuda"}, "needs grid= and block="),
         ({"constraints": [lambda p: False]}, "no combination of knobs"),

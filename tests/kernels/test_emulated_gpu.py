@@ -17,6 +17,7 @@ from collectors.files import write_text
 from collectors.job import Job
 from costmodel.kernels import catalog
 from costmodel.kernels.schedule import Schedule
+from costmodel.search.loop import Budget
 from costmodel.search.runners import LiveRunner
 from costmodel.search.sampling import SampledTask
 from costmodel.search.tuning import Tuner
@@ -85,7 +86,7 @@ def test_a_broken_kernel_fails_and_the_next_passes(emulated, right, wrong, statu
 def test_a_tuned_kernel_takes_numpy_and_cupy_arrays_on_any_stream(emulated):
     import cupy
 
-    kernel = Tuner(trials=0).tune(costmodel.task("linear-5x7x100"), LiveRunner(emulated)).kernel
+    kernel = Tuner(Budget(0)).tune(costmodel.task("linear-5x7x100"), LiveRunner(emulated)).kernel
     x, w = np.ones((100, 5), np.float16).T, np.ones((7, 200), np.float16)[:, ::2]
     assert np.array_equal(kernel(x, w), np.full((5, 7), 100, np.float16))
     with cupy.cuda.Stream():
@@ -94,9 +95,49 @@ def test_a_tuned_kernel_takes_numpy_and_cupy_arrays_on_any_stream(emulated):
         assert isinstance(y, cupy.ndarray) and (y.get() == 100).all()
 
 
+def split_kernel(collector):
+    task = costmodel.task("linear-5x7x100", "float32")
+    runner = LiveRunner(collector)
+    runner.candidates = lambda task: [next(s for s in catalog.space(task, T4) if s["splits"] > 1)]
+    return Tuner(Budget(0), reuse=False).tune(task, runner)
+
+
+def test_each_stream_and_each_captured_graph_has_its_own_workspace(emulated, monkeypatch):
+    import cupy
+
+    kernel, workspaces, call = split_kernel(emulated).kernel, [], cupy.Function.__call__
+    monkeypatch.setattr(cupy.Function, "__call__", lambda *given: (workspaces.append(given[3][3]), call(*given)))
+    x, w = (cupy.ndarray(np.ones(shape, np.float32)) for shape in ((5, 100), (7, 100)))
+    first, second = cupy.cuda.Stream(), cupy.cuda.Stream()
+    for stream in (first, second, first):
+        with stream:
+            assert (kernel(x, w).get() == 100).all()
+    with first:
+        first.begin_capture("relaxed")
+        y = kernel(x, w)
+        graph = first.end_capture()
+    assert workspaces[0] == workspaces[2] and len(set(workspaces)) == 3
+    for value in (2, 3):
+        with second:
+            x.set(np.full((5, 100), value, np.float32), second)
+            graph.launch(second)
+            assert (y.get() == 100 * value).all()
+
+
+def test_an_exported_cuda_kernel_runs_from_its_own_folder(emulated, tmp_path):
+    import cupy
+
+    split_kernel(emulated).export(tmp_path)
+    kernel = runpy.run_path(str(tmp_path / "launcher.py"))["kernel"]
+    x, w = (cupy.ndarray(np.ones(shape, np.float32)) for shape in ((5, 100), (7, 100)))
+    assert (kernel(x, w).get() == 100).all()
+    with pytest.raises(ValueError, match="but got"):
+        kernel(w, x)
+
+
 def test_the_cuda_example_clears_its_accumulator(emulated):
     task = runpy.run_path(str(ROOT / "examples/total.py"))["total"].task(n=120)
-    kernel = Tuner(trials=2).tune(task, LiveRunner(emulated)).kernel
+    kernel = Tuner(Budget(2)).tune(task, LiveRunner(emulated)).kernel
     assert [kernel(np.ones(120, np.float32))[0] for _ in range(2)] == [120, 120]
 
 

@@ -9,14 +9,14 @@ import yaml
 import costmodel
 from costmodel.data.groups import Group, load_groups
 from costmodel.kernels import catalog
+from costmodel.models.examples import loss
 from costmodel.models.features import Lowered
 from costmodel.models.metrics import Scored, summarise
-from costmodel.models.optimisation import loss
 from costmodel.models.registry import CLASSES, load_model, model_class
 from costmodel.models.structure import NESTS, READS, WRITES, edge_arrays, nodes
 from tests.support import H100, ROOT
 
-LEARNED = {"trees": {"trees": 60}, "mlp": {"epochs": 10}, "transformer": {"epochs": 8}, "gnn": {"epochs": 8}}
+LEARNED = {"trees": {"trees": 60}, "mlp": {"epochs": 5}, "transformer": {"epochs": 5}, "gnn": {"epochs": 5}}
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def scores(model, groups):
 def test_a_model_learns_and_survives_saving(kind, groups, tmp_path):
     train, test = groups[::2], groups[1::2]
     model = model_class(kind)(**LEARNED[kind])
-    model.fit(train[4:], train[:4])
+    model.fit(train)
     learned, analytic = scores(model, test), scores(load_model("analytic", "cuda"), test)
     assert learned["latency_error"] < 0.7 * analytic["latency_error"]
     assert learned["rank_correlation"] > analytic["rank_correlation"]
@@ -100,8 +100,9 @@ def test_the_graph_is_the_loop_nest_and_its_data_flow():
 
 def test_the_loss_minds_the_fast_end_most():
     measured = torch.tensor([[0.0, 0.2, 2.0, 2.2]])
-    assert loss(measured, measured) == 0
-    assert loss(measured[:, [1, 0, 2, 3]], measured) > 2 * loss(measured[:, [0, 1, 3, 2]], measured)
+    every = torch.ones(1, 4, dtype=bool)
+    assert loss(measured, measured, every) == loss(measured[:, [1, 0, 2, 3]], measured, measured > 1) == 0
+    assert loss(measured[:, [1, 0, 2, 3]], measured, every) > 2 * loss(measured[:, [0, 1, 3, 2]], measured, every)
 
 
 def test_top_k_sums_within_a_network_then_averages():

@@ -11,7 +11,7 @@ from costmodel.kernels import catalog
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import Lowered
 from costmodel.models.registry import load_model
-from costmodel.search.loop import run_search
+from costmodel.search.loop import Budget, Pursuit, run_search
 from costmodel.search.sampling import SampledTask
 from costmodel.search.strategies import GuidedSearch
 from tests.support import H100, doubling, row, store
@@ -68,7 +68,8 @@ def test_guided_search_beats_random_and_learns_past_a_poor_model():
         strategy = GuidedSearch(
             candidates, misled, lowered.features(sorted(lowered.feature_names())), np.random.default_rng(0)
         )
-        found = min(trial.latency_us for trial in run_search(task, strategy, runner, 32))
+        run_search([pursuit := Pursuit(task, strategy)], runner, Budget(32))
+        found = pursuit.best_us
         guided, at_random = (
             costmodel.tune(task, trials=16, device="h100", model="analytic", search=search).latency_us
             for search in ("guided", "random")
@@ -104,7 +105,8 @@ def test_a_kept_result_answers_a_smaller_budget_and_a_larger_one_continues():
     assert (smaller.schedule, smaller.latency_us) == (first.schedule, first.latency_us)
     assert [trial.latency_us for trial in larger.history[:4]] == [trial.latency_us for trial in first.history]
     assert len({trial.schedule for trial in larger.history}) == 6
-    assert not any(tune(1, **other).reused for other in ({"search": "random"}, {"cache": "warm"}, {"reuse": False}))
+    others = {"search": "random", "cache": "warm", "reuse": False, "workspace_bytes": 1 << 20, "space": "constrained"}
+    assert not any(tune(1, **{name: value}).reused for name, value in others.items())
     for kept in (cache_folder() / "results").rglob("*.json"):
         kept.write_text(kept.read_text()[:-20])
     assert not tune(1).reused

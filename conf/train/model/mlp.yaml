@@ -1,5 +1,6 @@
 kind: mlp
-epochs: 30
-learning_rate: 0.003
-width: 128
+epochs: 16
+learning_rate: 0.01
+width: 64
 depth: 3
+plan_features: true

@@ -1,8 +1,9 @@
 kind: transformer
-epochs: 30
-learning_rate: 0.003
-width: 128
+epochs: 16
+learning_rate: 0.01
+width: 64
 depth: 3
+plan_features: true
 token_width: 32
 layers: 2
 heads: 2

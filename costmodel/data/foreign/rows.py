@@ -12,9 +12,10 @@ from typing import Any
 import orjson
 from dateutil import parser
 
-from collectors.device import Device, slug
+from collectors.device import slug
 from collectors.measurement import Status
 from collectors.schema import UNKNOWN
+from costmodel.data.foreign.specifications import named_device
 
 # What indexing and unpacking raise when valid JSON is not shaped like a record.
 MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError, RecursionError)
@@ -60,8 +61,7 @@ class Naming:
 
 @lru_cache(maxsize=256)
 def _described(name: str, gpu: bool) -> str:
-    unknown: dict[str, Any] = {"arch": "", "units": 0, "clock_mhz": 0, "near_bytes": 0, "l2_bytes": 0}
-    return Device(name=name, kind="cuda" if gpu else "cpu", model=name, **unknown).json
+    return named_device(name, gpu).json
 
 
 def outcome(status: Status, latency_us: float, runs_us: Sequence[float], message: str | None = None) -> Row:

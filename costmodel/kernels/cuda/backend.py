@@ -1,8 +1,8 @@
 """Runs a tuned CUDA program on a caller's arrays, on the caller's current stream."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
 import cupy as cp
@@ -10,93 +10,132 @@ import numpy as np
 
 from collectors.builder import Binary
 from collectors.cuda.launcher import CudaLauncher
-from collectors.cuda.memory import ScratchPool, fill, upload
+from collectors.cuda.memory import fill, upload
 from collectors.device import Target
 from collectors.program import Launch
-from costmodel.kernels.callable import Library, library_of
+from costmodel.kernels.callable import library_of
 from costmodel.kernels.parameters import Parameter
 
 ALIGNMENT = 16  # of cp.async and TMA
+KEPT_BINDINGS = 64  # allocators hand out the same addresses again and again
+
+
+class CupyMemory:
+    """Also serves NumPy arrays."""
+
+    def stream(self) -> tuple[int, bool]:
+        """The current one, and whether it is being captured."""
+        stream = cp.cuda.get_current_stream()
+        return stream.ptr, bool(stream.ptr) and stream.is_capturing()
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype, zeroed: bool) -> Any:
+        array = cp.empty(shape, dtype)
+        return fill(array, 0, cp.cuda.get_current_stream()) if zeroed else array
+
+    def dense(self, array: Any) -> Any:
+        if isinstance(array, np.ndarray):
+            return upload(array, cp.cuda.get_current_stream())
+        return array if array.flags.c_contiguous and array.data.ptr % ALIGNMENT == 0 else array.copy(order="C")
+
+    def address(self, array: Any) -> int:
+        return array.data.ptr
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return array.get()
+
+
+class TorchMemory:
+    """Only PyTorch's own allocator knows its streams and graphs."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._torch = torch = sys.modules["torch"]
+        self._ordinal, self._device = ordinal, torch.device("cuda", ordinal)
+        self._dtype = lru_cache(lambda dtype: getattr(torch, dtype.name))
+
+    def stream(self) -> tuple[int, bool]:
+        # As Triton asks: the public call builds a Stream object, which takes microseconds.
+        return self._torch._C._cuda_getCurrentRawStream(self._ordinal), self._torch.cuda.is_current_stream_capturing()
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype, zeroed: bool) -> Any:
+        return (self._torch.zeros if zeroed else self._torch.empty)(
+            shape, dtype=self._dtype(dtype), device=self._device
+        )
+
+    def dense(self, array: Any) -> Any:
+        if isinstance(array, np.ndarray):
+            return self._torch.from_numpy(array.copy()).to(self._device)
+        if array.is_contiguous() and not array.is_neg() and array.data_ptr() % ALIGNMENT == 0:
+            return array
+        return array.detach().resolve_neg().clone(memory_format=self._torch.contiguous_format)
+
+    def address(self, array: Any) -> int:
+        return array.data_ptr()
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return array.numpy(force=True)
 
 
 class CudaBackend:
-    def __init__(self, binary: Binary, launch: Launch, target: Target) -> None:
-        self._ordinal = target.ordinal
+    def __init__(self, binary: Binary, launch: Launch, parameters: Sequence[Parameter], target: Target) -> None:
+        self._ordinal, self._parameters, self._cupy = target.ordinal, parameters, CupyMemory()
         with cp.cuda.Device(self._ordinal):
             self._launcher = CudaLauncher(binary, launch, target)
-        self._streams: dict[int, tuple[Any, ScratchPool]] = {}  # split-K on two streams needs a workspace each
+        self._needs = [scratch for scratch in self._launcher.scratch if scratch.size_bytes]
+        self._workspaces: dict[tuple[Any, int], list[Any]] = {}  # split-K on two streams needs one each
+        self._captured: list[Any] = []
+        self._bound = lru_cache(KEPT_BINDINGS)(self._bind)
 
-    def run(self, parameters: Sequence[Parameter], arrays: Sequence[Any], library: Library) -> list[Any]:
-        if len(libraries := {library_of(array) for array in arrays} - {"numpy"}) > 1:
-            raise TypeError("torch and CuPy arrays may be on different streams; pass arrays of one library")
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        if cp.cuda.runtime.getDevice() == self._ordinal:
+            return self._run(arrays)
         with cp.cuda.Device(self._ordinal):
-            stream, scratch = self._current_stream("torch" in libraries)
-            with _current(stream):
-                given = iter(arrays)
-                originals = [next(given) if parameter.given else None for parameter in parameters]
-                dense = [
-                    _dense(array, stream) if parameter.given else self._allocate(parameter, library, stream)
-                    for parameter, array in zip(parameters, originals, strict=True)
-                ]
-                self._launcher.bind([_address(array) for array in dense], scratch.address, stream)()
-                return [
-                    _deliver(parameter, original, array, library)
-                    for parameter, original, array in zip(parameters, originals, dense, strict=True)
-                    if parameter.written
-                ]
+            return self._run(arrays)
 
-    def _current_stream(self, of_torch: bool) -> tuple[Any, ScratchPool]:
-        pointer = (
-            sys.modules["torch"].cuda.current_stream(self._ordinal).cuda_stream
-            if of_torch
-            else cp.cuda.get_current_stream().ptr
-        )
-        if pointer not in self._streams:
-            stream = cp.cuda.ExternalStream(pointer, self._ordinal)
-            self._streams[pointer] = stream, ScratchPool(stream)
-        return self._streams[pointer]
-
-    def _allocate(self, parameter: Parameter, library: Library, stream: Any) -> Any:
-        zeroed = parameter.role == "accumulator"
-        if library == "torch":
-            torch = sys.modules["torch"]
-            dtype = getattr(torch, parameter.dtype.name)
-            return (torch.zeros if zeroed else torch.empty)(
-                parameter.shape, dtype=dtype, device=f"cuda:{self._ordinal}"
+    def _run(self, arrays: Sequence[Any]) -> list[Any]:
+        libraries = [library_of(array) for array in arrays]
+        if "torch" in libraries and "cupy" in libraries:
+            raise TypeError("torch and CuPy arrays may be on different streams; pass arrays of one library")
+        memory = self._torch if "torch" in libraries else self._cupy
+        (stream, capturing), given, dense, written = memory.stream(), iter(arrays), [], []
+        for parameter in self._parameters:
+            original = next(given) if parameter.given else None
+            zeroed = parameter.role == "accumulator"
+            dense.append(
+                memory.allocate(parameter.shape, parameter.dtype, zeroed)
+                if original is None
+                else memory.dense(original)
             )
-        array = cp.empty(parameter.shape, parameter.dtype)
-        return fill(array, 0, stream) if zeroed else array
+            if parameter.written:
+                written.append((parameter, original, dense[-1]))
+        if self._needs:
+            dense += self._workspace(memory, stream, capturing)
+        self._bound(stream, *map(memory.address, dense))()
+        results = []
+        for parameter, original, array in written:
+            if isinstance(original, np.ndarray):
+                original[...] = memory.to_host(array).reshape(-1).view(parameter.dtype).reshape(parameter.shape)
+            elif original is not None and original is not array:
+                original[...] = array
+            on_host = original is None and libraries[:1] in ([], ["numpy"])
+            results.append(memory.to_host(array) if on_host else array if original is None else original)
+        return results
 
+    def _workspace(self, memory: CupyMemory | TorchMemory, stream: int, capturing: bool) -> list[Any]:
+        """A graph gets its own, since it may be replayed on any stream, beside other graphs."""
+        if not capturing and (memory, stream) in self._workspaces:
+            return self._workspaces[memory, stream]
+        workspace = [memory.allocate((need.size_bytes,), np.dtype(np.uint8), True) for need in self._needs]
+        if not capturing:
+            self._workspaces[memory, stream] = workspace
+        elif memory is self._cupy:  # PyTorch keeps a graph's memory for it, and CuPy does not
+            self._captured.append(workspace)
+        return workspace
 
-@contextmanager
-def _current(stream: Any) -> Iterator[None]:
-    """Not `with stream`, which on leaving forgets a stream that the caller chose by `use()`."""
-    previous = cp.cuda.get_current_stream()
-    stream.use()
-    try:
-        yield
-    finally:
-        previous.use()
+    def _bind(self, stream: int, *addresses: int) -> Callable[[], None]:
+        scratch = dict(zip(self._needs, addresses[len(self._parameters) :], strict=True))
+        external = cp.cuda.ExternalStream(stream, self._ordinal)
+        return self._launcher.bind(addresses, lambda need: scratch.get(need, 0), external)
 
-
-def _address(array: Any) -> int:
-    return int(array.data_ptr() if library_of(array) == "torch" else array.data.ptr)
-
-
-def _dense(array: Any, stream: Any) -> Any:
-    if isinstance(array, np.ndarray):
-        return upload(array, stream)
-    if library_of(array) == "torch":
-        array = array.detach().resolve_neg().contiguous()
-        return array.clone() if _address(array) % ALIGNMENT else array
-    return array if array.flags.c_contiguous and _address(array) % ALIGNMENT == 0 else array.copy(order="C")
-
-
-def _deliver(parameter: Parameter, original: Any, array: Any, library: Library) -> Any:
-    if original is None:
-        return array.get() if library == "numpy" else array
-    if isinstance(original, np.ndarray):
-        original[...] = array.get().view(parameter.dtype).reshape(parameter.shape)
-    elif _address(original) != _address(array):
-        original[...] = array
-    return original
+    @cached_property
+    def _torch(self) -> TorchMemory:
+        return TorchMemory(self._ordinal)

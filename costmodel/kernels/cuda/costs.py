@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from collectors.device import Device
-from costmodel.kernels.cuda.grid import Grid
+from costmodel.kernels.cuda.grid import Grid, contiguous_values
 from costmodel.kernels.plan import Column, Loop, Operation, Plan, Storage, ceil_div, overlapped, round_up
 from costmodel.kernels.schedule import Knobs
 from costmodel.tasks.operators import Operator
@@ -44,6 +44,13 @@ class Block:
 
 def tensor_flops(device: Device) -> int:
     return TENSOR_FLOPS.get(device.capability, 2048)
+
+
+def fma_lanes(device: Device) -> int:
+    """The float32 products that one unit starts in a cycle."""
+    if device.arch.startswith("sm_"):
+        return 192 if device.capability < 50 else 64 if device.capability in (60, 70, 72, 75, 80) else 128
+    return 16 if device.kind == "cpu" else 128 if device.arch.startswith("gfx11") else 64
 
 
 def resident_blocks(block: Block, device: Device) -> Column:
@@ -99,6 +106,16 @@ def tiled_plan(task: Operator, knobs: Knobs, block: Block, device: Device) -> Pl
             "pipeline_turns": steps / block.stages,
             "wave_footprint": item * k / splits * np.sqrt(busy_sms * together * bm * bn) * 2 / device.l2_bytes,
             "persistent": 1 + block.persistent,
+            "last_wave": (blocks - (waves - 1) * resident * device.units) / device.units,
+            "blocks_on_busiest": per_sm,
+            "serial_steps": waves * steps,
+            "step_cycles": pipeline_us * device.clock_mhz / (waves * steps),
+            "l2_pressure": (x_loaded + w_loaded) / L2_BYTES_PER_CYCLE / cycles["l2"],
+            "x_share": x_loaded / (x_loaded + w_loaded),
+            "padded_loads": blocks * steps * stage_bytes / (x_loaded + w_loaded * cluster),
+            "register_share": block.registers * block.threads / REGISTERS_PER_SM,
+            "k_alignment": min(contiguous_values(task) & -contiguous_values(task), 256),
+            "n_alignment": min(task.mnk[1] & -task.mnk[1], 256),
         },
         loops=(
             Loop("parallel_rows", None, grid.tiles_m, bm, m / (grid.tiles_m * bm)),

@@ -64,6 +64,6 @@ def trailing_arguments(task: Operator, schedule: Schedule) -> tuple[Argument, ..
     return (
         Pointer(2),
         Scratch("partials", 4 * parked * schedule["bm"] * schedule["bn"]),
-        Scratch("counters", 4 * MOST_SPLIT_BLOCKS),
+        Scratch("counters", 4 * MOST_SPLIT_BLOCKS * (splits > 1)),
         Value(struct.pack("12i", *task.mnk, splits, *image)),
     )

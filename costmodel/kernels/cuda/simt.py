@@ -57,7 +57,6 @@ class Simt:
 
     def plan(self, task: Operator, knobs: Knobs, device: Device) -> Plan:
         tm, tn, threads = knobs["tm"], knobs["tn"], _threads(knobs)
-        fma_lanes = 64 if device.capability <= 80 else 128
         # Loads, address arithmetic and the FMAs all pass through the same schedulers.
         issued = tm * tn + (tm + tn) / 4 + _copies(knobs) / knobs["bk"] * (12 if isinstance(task, Conv2d) else 6)
         block = costs.Block(
@@ -68,7 +67,7 @@ class Simt:
             warp_n=tn,
             instruction_k=1,
             stages=2,
-            flops_per_cycle=2 * fma_lanes * tm * tn / issued,
+            flops_per_cycle=2 * costs.fma_lanes(device) * tm * tn / issued,
             shared_read_bytes=threads * (tm + tn) * knobs["bk"] * 2,  # neighbouring threads share about half of it
             store_efficiency=0.25,
         )

@@ -66,10 +66,20 @@ class ndarray:
 
 
 def empty(shape, dtype):
-    assert not Stream.capturing, "memory was allocated during a capture"
+    assert not Stream.capturing or Stream.mode == "relaxed", "memory was allocated during a capture"
     memory = GuardedMemory(int(np.prod(shape)) * np.dtype(dtype).itemsize)
     memory.bytes[: 1 << 20] = 0x7B
     return ndarray(memory.bytes.view(dtype).reshape(shape))
+
+
+def zeros(shape, dtype):
+    array = empty(shape, dtype)
+    array.data.memset_async(0, array.nbytes, Stream.current)
+    return array
+
+
+def asarray(array):
+    return array
 
 
 class Stream:
@@ -99,9 +109,12 @@ class Stream:
     def __exit__(self, *_):
         self._outer.pop().use()
 
-    def begin_capture(self):
+    def is_capturing(self):
+        return Stream.capturing
+
+    def begin_capture(self, mode=None):
         self.synchronize()
-        Stream.capturing = True
+        Stream.capturing, Stream.mode = True, mode
 
     def end_capture(self):
         captured, self._queue, Stream.capturing = self._queue, [], False
@@ -132,7 +145,7 @@ class Function:
         values = [np.array([a.data.ptr], np.uint64) if isinstance(a, ndarray) else np.array(a) for a in arguments]
         assert all(value.size == 1 for value in values)
 
-        def run():
+        def run(alive=arguments):
             addresses, sizes = (
                 (ctypes.c_long * len(values))(*n)
                 for n in zip(*((v.ctypes.data, v.nbytes) for v in values), strict=True)
@@ -196,5 +209,5 @@ cuda = SimpleNamespace(
     get_current_stream=lambda: Stream.current,
     get_elapsed_time=_elapsed_ms,
     driver=SimpleNamespace(CUDADriverError=CUDADriverError, occupancyMaxActiveBlocksPerMultiprocessor=lambda *_: 1),
-    runtime=SimpleNamespace(CUDARuntimeError=CUDADriverError),
+    runtime=SimpleNamespace(CUDARuntimeError=CUDADriverError, getDevice=lambda: 0),
 )

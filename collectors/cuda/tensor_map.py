@@ -1,0 +1,44 @@
+"""TMA descriptors. It imports nothing of ours, because exported kernels get a copy."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+SWIZZLE_OF_WIDTH = {
+    64: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+    32: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+    16: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
+}
+
+
+def encode_tensor_map(address: int, shape: Sequence[int], width: int, rows: int, window: Sequence[int] | None) -> bytes:
+    """Of a float16 array, for boxes of `rows` by `width` values. `window` is a filter's size, stride and padding."""
+    sizes = shape[::-1]
+    strides = [2 * sizes[0]]
+    for size in sizes[1:-1]:
+        strides.append(strides[-1] * size)
+    if window is None:
+        encode, steps = cu.cuTensorMapEncodeTiled, [1, 1]
+        box: list[Any] = [[cu.cuuint32_t(width), cu.cuuint32_t(rows)]]
+    else:
+        size, stride, padding = window
+        encode, steps = cu.cuTensorMapEncodeIm2col, [1, stride, stride, 1]
+        box = [[-padding] * 2, [padding - size + 1] * 2, width, rows]
+    status, encoded = encode(
+        cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+        len(sizes),
+        address,
+        [cu.cuuint64_t(size) for size in sizes],
+        [cu.cuuint64_t(stride) for stride in strides],
+        *box,
+        [cu.cuuint32_t(step) for step in steps],
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        SWIZZLE_OF_WIDTH[width],
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if status != cu.CUresult.CUDA_SUCCESS:
+        raise ValueError(f"the CUDA driver answered {status.name} for a TMA descriptor")
+    return ctypes.string_at(encoded.getPtr(), 128)

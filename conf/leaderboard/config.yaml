@@ -1,0 +1,26 @@
+defaults: [shared, _self_]
+
+out: runs/leaderboard  # finished results are kept here and reused; delete it after changing a model's code
+page: null  # the Markdown file to write; by default leaderboard.md in out
+seeds: 3
+roller: null  # Roller's Ansor logs of the V100; without them that board is left out
+only: null  # the boards to run, such as [h100,cpu]; by default all
+models:  # add yours with +models.NAME._target_=package.Class, and drop one with ~models.NAME
+  analytic: {kind: analytic}
+  trees: {kind: trees}
+  mlp: {kind: mlp}
+  transformer: {kind: transformer}
+  gnn: {kind: gnn}
+ablations:
+  tokens-alone: {kind: transformer, plan_features: false}
+  graph-alone: {kind: gnn, plan_features: false}
+boards:  # add yours with +boards.NAME.dataset=DIR
+  h100: {title: 'H100, tested on qwen2.5-1.5b, vit-large and vgg-16', dataset: h100, ablate: true}
+  cpu: {title: 'CPU, tested on darknet-53, qwen2.5-0.5b and t5-small', dataset: cpu}
+  roller:
+    title: Roller's Ansor logs of a V100 (Microsoft, MIT licence), in four folds
+    logs: ${roller}
+    device: v100
+    folds: 4
+    fewest_programs: 200
+    epochs: 6  # of our neural models

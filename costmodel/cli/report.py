@@ -1,0 +1,91 @@
+"""An evaluation as one HTML file that needs nothing else."""
+
+import base64
+import html
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from collectors.files import write_text
+from costmodel.models.experiments import Evaluation
+from costmodel.models.metrics import Scored
+
+MISSES = 10
+SCORES = {
+    "programs": ("programs", "{:,}"),
+    "top_1": ("top-1", "{:.3f}"),
+    "top_5": ("top-5", "{:.3f}"),
+    "top_16": ("top-16", "{:.3f}"),
+    "random_top_1": ("random top-1", "{:.3f}"),
+    "rank_correlation": ("rank correlation", "{:.3f}"),
+    "latency_error": ("latency error", "{:.1%}"),
+    "coverage": ("in the 90% interval", "{:.1%}"),
+}
+STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2127; max-width: 78rem; margin: 2rem auto; padding: 0 1rem }
+h2 { margin-top: 2.2rem } p { max-width: 50rem } .table { overflow-x: auto }
+table { border-collapse: collapse; font-size: 13.5px; font-variant-numeric: tabular-nums }
+th, td { padding: .3rem .7rem; border-bottom: 1px solid #dde1e6; text-align: right; vertical-align: top }
+th:first-child, td:first-child, .wide td:last-child, .wide th:last-child { text-align: left }
+td:first-child { min-width: 15rem } td { overflow-wrap: break-word } tbody tr:hover { background: #f3f6f9 }
+img { width: 37rem; max-width: 100% } .warning { background: #fff4d6; padding: .6rem 1rem; border-radius: 4px }
+"""
+
+
+def write_report(evaluation: Evaluation, model: str, plots: dict[str, Path], path: Path) -> None:
+    """`plots` gives the description of each PNG file."""
+    metrics, title = evaluation.metrics(), html.escape(f"{model} on {evaluation.title}")
+    by_device = [{"device": name, **_scores(scores)} for name, scores in metrics["by_device"].items()]
+    by_task = [
+        {"task": scores["task"], "device": scores["device"], **_scores(scores)}
+        for scores in sorted(metrics["by_task"], key=lambda scores: scores["top_1"])
+    ]
+    bad_picks = sorted(evaluation.scored, key=lambda item: item.group.latency_us.min() / item.picked_us(1))[:MISSES]
+    bad_times = sorted(evaluation.scored, key=lambda item: -_log_errors(item).max())[:MISSES]
+    parts = [
+        f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{title}</title>',
+        f'<meta name="viewport" content="width=device-width"><style>{STYLE}</style><h1>{title}</h1>',
+        *(
+            f'<p class="warning">{html.escape(text[0].upper() + text[1:])}.</p>'
+            for text in evaluation.cautions[:MISSES]
+        ),
+        _table(by_device),
+        "<p>Top-k is a network's best possible time over its time with the best of each task's first k picks. Latency "
+        "error is the mean of |predicted / measured &minus; 1|.</p>",
+        *(
+            f'<img alt="{text}" src="data:image/png;base64,{base64.b64encode(plot.read_bytes()).decode()}">'
+            for text, plot in plots.items()
+        ),
+        "<h2>Worst first picks</h2>",
+        _table([_miss(item, item.picks(1)[0]) for item in bad_picks], "wide"),
+        "<h2>Worst predicted times</h2><p>At most one for each task.</p>",
+        _table([_miss(item, int(_log_errors(item).argmax())) for item in bad_times], "wide"),
+        "<h2>By task</h2><p>The lowest top-1 comes first.</p>",
+        _table(by_task),
+    ]
+    write_text(path, "\n".join(parts) + "\n</html>\n")
+
+
+def _scores(scores: dict[str, Any]) -> dict[str, str]:
+    return {name: "" if scores[key] is None else form.format(scores[key]) for key, (name, form) in SCORES.items()}
+
+
+def _log_errors(item: Scored) -> np.ndarray:
+    return np.abs(np.log(item.predicted_us / item.group.latency_us))
+
+
+def _miss(item: Scored, row: int) -> dict[str, str]:
+    return {
+        "task": item.group.task.name,
+        "device": item.group.device.name,
+        "predicted µs": f"{item.predicted_us[row]:,.1f}",
+        "measured µs": f"{item.group.latency_us[row]:,.1f}",
+        "task's best µs": f"{item.group.latency_us.min():,.1f}",
+        "program": str(item.group.schedules[row]),
+    }
+
+
+def _table(rows: list[dict[str, str]], style: str = "") -> str:
+    return f'<div class="table {style}">{pd.DataFrame(rows).to_html(index=False, border=0, justify="inherit")}</div>'

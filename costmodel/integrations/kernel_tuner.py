@@ -1,0 +1,58 @@
+"""A strategy for Kernel Tuner: `tune_kernel(..., strategy=Strategy(), strategy_options={"max_fevals": 50})`."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from kernel_tuner.strategies.common import CostFunc, get_options
+from kernel_tuner.util import StopCriterionReached
+
+from costmodel.kernels.schedule import Schedule, as_knob
+from costmodel.search.knobs import KnobSearch
+
+__all__ = ["Strategy"]
+
+USUAL_TRIALS = 200  # if neither max_fevals nor time_limit is given
+
+
+@dataclass(frozen=True)
+class Strategy:
+    seed: int = 0
+
+    def tune(self, searchspace: Any, runner: Any, tuning_options: Any) -> list[dict[str, Any]]:
+        options = tuning_options.strategy_options
+        get_options(options, {})  # refuses options of other strategies
+        if len(tuning_options.objective) != 1:
+            raise ValueError(f"the costmodel strategy takes one objective, not {tuning_options.objective}")
+        (objective,), (maximise,) = tuning_options.objective, tuning_options.objective_higher_is_better
+
+        def schedule_of(config: Any) -> Schedule:
+            return Schedule.of("kernel_tuner", **dict(zip(searchspace.tune_params, map(as_knob, config), strict=True)))
+
+        configs = {schedule_of(config): config for config in searchspace.list}
+        search = KnobSearch(list(configs), np.random.default_rng(self.seed))
+        costs = CostFunc(searchspace, tuning_options, runner, snap=False)
+        limit = math.inf if {"max_fevals", "time_limit"} & options.keys() else USUAL_TRIALS
+        batch = [schedule_of(options["x0"])] if "x0" in options else search.ask(1)
+        if batch and batch[0] not in configs:
+            raise ValueError(f"x0 is {options['x0']}, which is not in the search space")
+        try:
+            while batch:
+                costs.eval_all([configs[schedule] for schedule in batch], check_restrictions=False)
+                search.tell(batch, [_cost(result, objective, maximise) for result in costs.results[-len(batch) :]])
+                done = len(costs.results)
+                batch = search.ask(int(min(max(1, done // 16), limit - done))) if done < limit else []
+        except StopCriterionReached as reason:
+            if tuning_options.verbose:
+                print(reason)
+        return costs.results
+
+
+def _cost(result: dict[str, Any], objective: str, maximise: bool) -> float | None:
+    value = result.get(objective)
+    if "__error__" in result or not isinstance(value, int | float | np.number) or not math.isfinite(value):
+        return None
+    if value <= 0:
+        raise ValueError(f"the costmodel strategy compares ratios, so {objective} must be positive, not {value}")
+    return 1 / float(value) if maximise else float(value)

@@ -1,0 +1,107 @@
+"""A cost model for TVM's MetaSchedule: `tune_tir(..., cost_model=MetaScheduleModel())`."""
+
+import json
+import statistics
+from collections import defaultdict
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+from tvm.ir.utils import derived_object
+from tvm.s_tir.meta_schedule.cost_model import PyCostModel
+
+from collectors.device import Device
+from collectors.files import write_text
+from collectors.targets import find_targets
+from costmodel.data.foreign.rows import LONGEST_US, canonical, sizes_json
+from costmodel.data.foreign.specifications import named_device
+from costmodel.data.groups import recorded_task
+from costmodel.data.schedules import recorded_schedule
+from costmodel.models.features import plan_features
+from costmodel.models.interface import ModelError
+from costmodel.models.registry import ModelLike, load_model
+from costmodel.search.strategies import GuidedSearch
+
+__all__ = ["MetaScheduleModel"]
+
+FORMAT = 1
+OPTIMISM = 0.5  # MetaSchedule measures the best scores, so doubt must be part of them
+
+
+@derived_object
+class MetaScheduleModel(PyCostModel):
+    """Replays each trace into a plan, and corrects `model`'s estimate by what has been measured on that task."""
+
+    def __init__(self, model: ModelLike = "analytic") -> None:
+        super().__init__()
+        self.model = model
+        self.measured: dict[str, dict[str, float | None]] = defaultdict(dict)  # by task, then by trace
+
+    def update(self, context: Any, candidates: Any, results: Any) -> None:
+        for candidate, result in zip(candidates, results, strict=True):
+            latency_us = 1e6 * statistics.mean(map(float, result.run_secs)) if result.run_secs else 0
+            self.measured[_key(context, candidate)][_trace(candidate)] = (
+                latency_us if 0 < latency_us < LONGEST_US else None
+            )
+
+    def predict(self, context: Any, candidates: Any) -> np.ndarray:
+        """MetaSchedule's scores: higher is faster, and 1 is the best so far."""
+        if not len(candidates):
+            return np.empty(0)
+        key, device = _key(context, candidates[0]), _device(context.target)
+        task, measured = recorded_task(key, "unknown", sizes_json(json.loads(key))), self.measured[key]
+        told, asked = (
+            [recorded_schedule("metaschedule", t) for t in texts] for texts in (measured, map(_trace, candidates))
+        )
+        position = {schedule: at for at, schedule in enumerate(dict.fromkeys(told + asked))}
+        schedules = list(position)
+        search = GuidedSearch(
+            schedules,
+            load_model(self.model, device.kind).predict(task, device, schedules),
+            plan_features(task, device, schedules).to_numpy(),
+            np.random.default_rng(0),
+        )
+        search.tell(told, list(measured.values()))
+        times_us = search.optimistic_us(OPTIMISM)[[position[schedule] for schedule in asked]]
+        return min(filter(None, measured.values()), default=times_us.min()) / times_us
+
+    def save(self, path: str) -> None:
+        write_text(Path(path), json.dumps({"format": FORMAT, "measured": self.measured}))
+
+    def load(self, path: str) -> None:
+        try:
+            saved = json.loads(Path(path).read_bytes())
+            if saved["format"] != FORMAT:
+                raise ValueError(f"it has format {saved['format']}, and this release reads {FORMAT}")
+            self.measured = defaultdict(dict, saved["measured"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise ModelError(f"cannot read the measurements in {path}: {error}") from None
+
+
+def _key(context: Any, candidate: Any) -> str:
+    return canonical([str(context.task_name), str(context.target), *(_plain(a.as_json()) for a in candidate.args_info)])
+
+
+def _trace(candidate: Any) -> str:
+    return canonical(_plain(candidate.sch.trace.as_json(remove_postproc=False)))
+
+
+def _plain(value: Any) -> Any:
+    """TVM leaves some of its own numbers and objects in what it calls JSON."""
+    return orjson.loads(orjson.dumps(value, default=lambda item: item.value if hasattr(item, "value") else str(item)))
+
+
+def _device(target: Any) -> Device:
+    if "gpu" not in target.keys:
+        host = _local("cpu")
+        return replace(host, units=int(target.attrs.get("num-cores", host.units)))
+    local = _local("auto")
+    return local if local.arch == target.attrs.get("arch") else named_device("gpu", gpu=True)
+
+
+@cache
+def _local(name: str) -> Device:
+    return find_targets(name)[0].device
