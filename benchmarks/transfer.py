@@ -42,8 +42,7 @@ METHODS = {
     **{f"moses, ratio {ratio}": Transfer(method="moses", ratio=ratio) for ratio in (0.1, 0.3, 0.7)},
     "frozen": Transfer(method="frozen"),
 }
-CURVES = list(METHODS)[:8]
-MAIN = ("finetune", "moses", "joint", "finetune, led")
+CURVES = ("scratch", "finetune", "moses", "joint", "finetune, led")
 CONVOLUTION_GPUS = ("A100", "A4000", "MI250X", "W6600", "W7800")
 
 
@@ -153,7 +152,8 @@ def cases(public: bool) -> Iterator[tuple]:
         for kind in ("mlp", "transformer", "gnn"):
             yield "offline", "h200-32sm", kind, "frozen", 0, 0
             yield from (
-                ("offline", "h200-32sm", kind, m, 0.01, seed) for m in (list(METHODS)[:-1] if kind == "mlp" else MAIN)
+                ("offline", "h200-32sm", kind, m, 0.01, seed)
+                for m in (list(METHODS)[:-1] if kind == "mlp" else CURVES[1:4])
             )
         yield from (("offline", "h200-32sm", "mlp", m, share, seed) for m in CURVES for share in (0.0025, 0.04))
         yield from (("online", "mlp", search, seed) for search in ("finetune", "moses", "guided", "ranked"))
@@ -161,7 +161,7 @@ def cases(public: bool) -> Iterator[tuple]:
             yield from (("convolution", search, seed) for search in ("random", "no other data", "ranked", "guided"))
             for target in ("v100", "mi50"):
                 yield from (("offline", target, "mlp", m, share, 0) for m, share in (("frozen", 0), ("scratch", 1)))
-                yield from (("offline", target, "mlp", method, 0.01, seed) for method in ("scratch", *MAIN))
+                yield from (("offline", target, "mlp", method, 0.01, seed) for method in CURVES)
 
 
 def report(scores: dict[tuple, dict], out: Path) -> None:

@@ -1,5 +1,6 @@
 import hashlib
 import random
+import runpy
 import struct
 from types import SimpleNamespace
 
@@ -11,12 +12,16 @@ from collectors.builder import Binary, Builder
 from collectors.collector import Collector, harness_source
 from collectors.cuda import driver
 from collectors.cuda.describe import gpu_target
+from collectors.cuda.tensor_map import encode_tensor_map
 from collectors.program import TensorMap
 from collectors.targets import find_targets
 from costmodel.data.replay import recorded_devices
 from costmodel.kernels import catalog
 from costmodel.kernels.family import device_code
 from costmodel.kernels.schedule import Schedule
+from costmodel.search.loop import Budget
+from costmodel.search.runners import LiveRunner
+from costmodel.search.tuning import Tuner
 from costmodel.search.vendor import compare
 from tests.support import A100, H100, T4, gpu, measure
 
@@ -120,7 +125,7 @@ def test_an_im2col_descriptor_lists_axes_from_the_innermost(monkeypatch):
         return driver.cu.CUresult.CUDA_SUCCESS, SimpleNamespace(getPtr=lambda: descriptor.ctypes.data)
 
     monkeypatch.setattr(driver.cu, "cuTensorMapEncodeIm2col", encode)
-    assert len(driver.encode_tensor_map(TensorMap(0, (2, 9, 7, 64), 64, 128, (3, 2, 1)), 4096)) == 128
+    assert len(encode_tensor_map(4096, (2, 9, 7, 64), 64, 128, (3, 2, 1))) == 128
     assert calls[0][1:10] == [4, 4096, [64, 7, 9, 2], [128, 896, 8064], [-1, -1], [-1, -1], 64, 128, [1, 2, 2, 1]]
 
 
@@ -167,6 +172,33 @@ def test_a_gpu_kernel_takes_each_library():
         assert (kernel(torch.from_numpy(x).cuda()[:, 1:], torch.from_numpy(w).cuda()) == 520).all()
     with pytest.raises(ValueError, match="on device cpu"):
         kernel(torch.from_numpy(x[:, 1:]), torch.from_numpy(w))
+
+
+@pytest.mark.gpu
+def test_split_k_is_right_on_two_streams_at_once_in_a_graph_and_exported(gpu_collector, tmp_path):
+    import cupy
+    import torch
+
+    task, runner = costmodel.task("linear-16x64x8192", "float16"), LiveRunner(gpu_collector)
+    runner.candidates = lambda task: [s for s in catalog.space(task, runner.device) if s["splits"] == 8]
+    result = Tuner(Budget(0), reuse=False).tune(task, runner)
+    w = torch.full((64, 8192), 2.0**-6, dtype=torch.half, device="cuda")
+    xs = [torch.full((16, 8192), value, dtype=torch.half, device="cuda") for value in (1, 2)]
+    streams, outputs = [torch.cuda.Stream(), torch.cuda.Stream()], []
+    torch.cuda.synchronize()
+    for turn in range(200):
+        with torch.cuda.stream(streams[turn % 2]):
+            outputs.append(result.kernel(xs[turn % 2], w))
+    torch.cuda.synchronize()
+    assert all((y == 128 * (1 + turn % 2)).all() for turn, y in enumerate(outputs))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = result.kernel(xs[0], w)
+    xs[0].fill_(3)
+    graph.replay()
+    assert (y == 384).all()
+    result.export(tmp_path)
+    exported = runpy.run_path(str(tmp_path / "launcher.py"))["kernel"]
+    assert (exported(cupy.asarray(xs[1]), cupy.asarray(w)).get() == 256).all()
 
 
 @pytest.mark.hopper
