@@ -151,10 +151,8 @@ def cases(public: bool) -> Iterator[tuple]:
     for seed in SEEDS:
         for kind in ("mlp", "transformer", "gnn"):
             yield "offline", "h200-32sm", kind, "frozen", 0, 0
-            yield from (
-                ("offline", "h200-32sm", kind, m, 0.01, seed)
-                for m in (list(METHODS)[:-1] if kind == "mlp" else CURVES[1:4])
-            )
+            methods = list(METHODS)[:-1] if kind == "mlp" else ("finetune", "moses", "joint")
+            yield from (("offline", "h200-32sm", kind, method, 0.01, seed) for method in methods)
         yield from (("offline", "h200-32sm", "mlp", m, share, seed) for m in CURVES for share in (0.0025, 0.04))
         yield from (("online", "mlp", search, seed) for search in ("finetune", "moses", "guided", "ranked"))
         if public:

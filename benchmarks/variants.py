@@ -15,7 +15,7 @@ from costmodel.data.splits import split_tasks
 from costmodel.kernels import catalog
 from costmodel.models.interface import Run, fit_model
 from costmodel.models.metrics import Scored, top_k
-from costmodel.models.transformer import Transformer
+from costmodel.models.neural import Mlp
 from costmodel.search.portfolio import choose_portfolio
 
 CALLS = 20_000
@@ -24,7 +24,7 @@ CALLS = 20_000
 def left_out(device: str, groups: list[Group], test: tuple[str, ...], run: Run) -> dict:
     train = [group for group in groups if group.device.name != device and group.task.name not in test]
     kernels = set(choose_portfolio(train))
-    models = {"transformer": fit_model(Transformer(epochs=4), train, run), "analytic": costmodel.load_model("analytic")}
+    models = {"mlp": fit_model(Mlp(epochs=3), train, run), "analytic": costmodel.load_model("analytic")}
     scored = [Scored(g, g.latency_us) for g in groups if g.device.name == device and g.task.name in test]
 
     def picked_us(item: Scored, model=None) -> float:

@@ -68,6 +68,10 @@ class Collector:
             self._worker.close()
         self._worker = self._loaded = None
 
+    def take_worker(self, other: "Collector") -> None:
+        """Of the same target. All else starts afresh, since the cache folder or the compiler may have changed."""
+        self._worker, other._worker, self._usual_probe_us = other._worker, None, other._usual_probe_us
+
     def unload(self) -> None:
         """Frees the task's memory, and keeps the worker."""
         if self._worker:

@@ -1,8 +1,5 @@
 """`costmodel adapt`"""
 
-import tempfile
-from pathlib import Path
-
 import pandas as pd
 
 from collectors.errors import DeviceError
@@ -11,7 +8,7 @@ from collectors.targets import LOCAL_NAME
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
 from costmodel.cli.transfer import source_records
-from costmodel.data.merging import merge
+from costmodel.data.merging import adding_to
 from costmodel.models.interface import DESCRIPTION_FILE, Run
 from costmodel.models.registry import adapted_folder, load_model, usual_model
 from costmodel.models.transfer import METHODS, Transfer, require_neural
@@ -24,7 +21,8 @@ def run(options: Options) -> None:
     name, seconds, seed = options.text("device"), options.number("seconds", 1, 1e6), options.whole("seed")
     if not LOCAL_NAME.fullmatch(name):
         raise DeviceError(f"adapt measures on this host, so device is auto, cpu or cuda, not {name!r}; see transfer")
-    transfer = Transfer(method=options.choice("method", METHODS))
+    steps = options.whole("steps", 1) if options.given("steps") else None
+    transfer = Transfer(method=options.choice("method", [m for m in METHODS if m != "frozen"]), steps=steps)
     with progress_bars() as progress:
         progress("Probing the device", 0, 1)
         device, features = probed_features(name)
@@ -32,12 +30,9 @@ def run(options: Options) -> None:
         model = require_neural(load_model(options.model(), device.kind))
         source, folder = source_records(options, model, transfer), adapted_folder(device)
         records = options.path("out") if options.given("out") else folder / "records"
-        with open_runner(name) as runner, tempfile.TemporaryDirectory() as fresh:
+        with open_runner(name) as runner, adding_to(records) as fresh:
             assert isinstance(runner, LiveRunner)
-            try:
-                measured = measure_for(model, runner, seconds, Path(fresh), seed, progress)
-            finally:
-                merge(fresh, records)  # which numbers a second measurement of a program as a repeat
+            measured = measure_for(model, runner, seconds, fresh, seed, progress)
         adapted = transfer.apply(model, measured.train, source, Run(seed, progress))
     show_table(pd.DataFrame([features]), device.name)
     with locked(folder / ".lock"):

@@ -64,16 +64,18 @@ def run(options: Options) -> None:
 
 
 def _board(settings: dict[str, Any], options: Options, imported: Path, progress: Progress) -> Board:
-    if settings.get("logs"):
-        with locked(imported.with_suffix(".lock")):
-            import_logs(options.resolve(settings["logs"]), imported, device=settings.get("device"), progress=progress)
     test = settings.get("test")
-    return Board(
+    board = Board(
         dataset=imported if settings.get("logs") else options.located(settings["dataset"]),
         test=[test] if isinstance(test, str) else test,
         folds=whole("folds", settings.get("folds", 0), 0),
         fewest_programs=whole("fewest_programs", settings.get("fewest_programs", 1), 1),
     )
+    if settings.get("logs"):
+        with locked(imported.with_suffix(".lock")):  # an import rewrites the shards, so they are read before the next
+            import_logs(options.resolve(settings["logs"]), imported, device=settings.get("device"), progress=progress)
+            board.identity()
+    return board
 
 
 def _scores(board: Board, models: dict[str, Any], seeds: int, out: Path, progress: Progress) -> pd.DataFrame:

@@ -1,6 +1,8 @@
 """Merges datasets and compacts their shards, a bounded batch of tasks at a time."""
 
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
@@ -8,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from collectors.errors import DatasetError
+from collectors.files import locked
 from collectors.progress import Progress, silent
 from collectors.schema import KEY, SCHEMA
 from collectors.shards import (
@@ -53,6 +56,18 @@ def merge(sources: Dataset, out: Path, progress: Progress = silent) -> int:
             progress("Writing shards", len(staged), len(batches))
         replace_shards(out, old, staged)
     return rows
+
+
+@contextmanager
+def adding_to(out: Path) -> Iterator[Path]:
+    """Yields an empty dataset, which is merged into `out` however the block ends. Several callers take turns."""
+    with tempfile.TemporaryDirectory() as fresh:
+        try:
+            yield Path(fresh)
+        finally:
+            if list_shards(Path(fresh)):
+                with locked(out / ".locks/adding"):
+                    merge(fresh, out)
 
 
 def _whole(shards: list[Path], columns: list[str] | None, tasks: list[str] | None = None) -> Iterator[pa.Table]:

@@ -1,5 +1,8 @@
 """The parts that the neural models share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +10,17 @@ from costmodel.models.validation import FOLDS
 
 Batch = dict[str, Tensor]
 CLIP = 5  # standard deviations: an unfamiliar size or device must not send a prediction anywhere
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """At these sizes threads gain little, crawl on a busy machine, and make a seed's result depend on their number."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _inverse_spread(variance: Tensor) -> Tensor:
@@ -110,6 +124,7 @@ class Network(nn.Module):
         self.blocks = nn.Sequential(*(GatedBlock(width) for _ in range(depth)))
         nn.init.zeros_(self.head.weight)  # so that training starts from the analytic estimate
 
+    @one_thread()
     def calibrate(self, batch: Batch) -> None:
         self.standardise.calibrate(batch["features"])
         self.encoder.calibrate(batch)

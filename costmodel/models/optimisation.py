@@ -14,7 +14,7 @@ from torch import Tensor
 from collectors.files import replacing
 from costmodel.models.examples import LIST_LENGTH, Examples
 from costmodel.models.interface import FORMAT, ModelError, Run
-from costmodel.models.layers import Network
+from costmodel.models.layers import Network, one_thread
 from costmodel.models.optimiser import Optimiser
 
 LISTS = 16  # in a batch
@@ -39,6 +39,7 @@ def steps_in_epoch(examples: Examples) -> int:
     return max(FEWEST_STEPS, len(examples.log_latency) // (LISTS * LIST_LENGTH))
 
 
+@one_thread()
 def optimise(network: Network, examples: Examples, recipe: Recipe, run: Run, penalty: Penalty | None = None) -> int:
     """Leaves the network on the CPU with the weights of its best epoch, or of its last, and returns that epoch."""
     network.to("cuda" if torch.cuda.is_available() else "cpu")

@@ -89,7 +89,7 @@ def recentre(network: Network, examples: Examples) -> None:
     """A device that is slower throughout needs one number changed, and no step should be spent on that."""
     errors = examples.log_latency - examples.log_estimate - infer(network, examples.arrays).mean(0)
     with torch.no_grad():
-        network.head.bias += float(np.median(errors))
+        network.head.bias.add_(float(np.median(errors)))
 
 
 class Adversary:

@@ -13,9 +13,10 @@ from collectors.errors import DeviceError
 from collectors.measurement import Measurement
 from collectors.progress import Progress, silent
 from collectors.records import TaskLabels, measured_columns, shared_columns
-from collectors.shards import ShardWriter, opened_for_writing
+from collectors.shards import ShardWriter
 from costmodel.data.groups import Group
 from costmodel.kernels import catalog
+from costmodel.kernels.schedule import Schedule
 from costmodel.models.interface import CostModel
 from costmodel.models.metrics import Scored
 from costmodel.search.runners import LiveRunner
@@ -59,31 +60,32 @@ def measure_for(
 ) -> Measured:
     """Layers of the named networks that the model has not seen. The records are stored in `out`."""
     start, random, device, measured = time.perf_counter(), np.random.default_rng(seed), runner.device, Measured([], [])
-    with opened_for_writing(out):
-        writer = ShardWriter(out)
-        for task, aside in _tasks(model, runner, random):
-            schedules = runner.candidates(task)
-            order = first_to_measure(model.predict(task, device, schedules), random)[:PROGRAMS]
-            chosen, results = [schedules[at] for at in order], list[Measurement]()
-            while len(results) < len(chosen) and time.perf_counter() - start < seconds:
-                results += runner.measure(task, chosen[len(results) : len(results) + BATCH])
-                progress("Seconds of measuring", int(min(seconds, time.perf_counter() - start)), int(seconds))
-            labels = TaskLabels(task=task.name, dtype=str(task.dtype), sampling="model")
-            shared = shared_columns(labels, runner.workload(task), runner.collector.target, runner.cache, 0)
-            for schedule, result in zip(chosen, results, strict=False):
-                writer.add(shared | measured_columns(catalog.program_id(task, schedule), result))
-            writer.flush()
-            sound = [at for at, result in enumerate(results) if result.latency_us and not result.flags]
-            if len(sound) > PICKS:
-                times = np.array([results[at].latency_us for at in sound])
-                (measured.aside if aside else measured.train).append(
-                    Group(task, device, (), [chosen[at] for at in sound], times)
-                )
-            if time.perf_counter() - start >= seconds:
-                break
+    for task, aside in _tasks(model, runner, random):
+        schedules = runner.candidates(task)
+        order = first_to_measure(model.predict(task, device, schedules), random)[:PROGRAMS]
+        chosen, results = [schedules[at] for at in order], list[Measurement]()
+        while len(results) < len(chosen) and time.perf_counter() - start < seconds:
+            results += runner.measure(task, chosen[len(results) : len(results) + BATCH])
+            progress("Seconds of measuring", int(min(seconds, time.perf_counter() - start)), int(seconds))
+        if not results:
+            break
+        pairs = list(zip(chosen, results, strict=False))
+        _store(task, pairs, runner, out)
+        sound = {schedule: result.latency_us for schedule, result in pairs if result.latency_us and not result.flags}
+        if len(sound) > PICKS:
+            group = Group(task, device, (), list(sound), np.array(list(sound.values())))
+            (measured.aside if aside else measured.train).append(group)
     if not (measured.train and measured.aside):
         raise DeviceError(f"{seconds:g} s gave too few sound timings to adapt and to judge by; allow more seconds")
     return measured
+
+
+def _store(task: Operator, pairs: list[tuple[Schedule, Measurement]], runner: LiveRunner, out: Path) -> None:
+    labels, writer = TaskLabels(task=task.name, dtype=str(task.dtype), sampling="model"), ShardWriter(out)
+    shared = shared_columns(labels, runner.workload(task), runner.collector.target, runner.cache, 0)
+    for schedule, result in pairs:
+        writer.add(shared | measured_columns(catalog.program_id(task, schedule), result))
+    writer.flush()
 
 
 def _tasks(model: CostModel, runner: LiveRunner, random: np.random.Generator) -> Iterator[tuple[Operator, bool]]:

@@ -24,7 +24,7 @@ def kernel_speeds(groups: Sequence[Group]) -> tuple[list[Schedule], np.ndarray]:
 
 def choose_portfolio(groups: Sequence[Group], count: int = KERNELS) -> list[Schedule]:
     """Greedily: each next kernel adds most to the mean speed of the best one for each task."""
-    (kernels, speeds), chosen, reached = kernel_speeds(groups), [], np.zeros((len(groups), 1))
+    (kernels, speeds), chosen, reached = kernel_speeds(groups), list[int](), np.zeros((len(groups), 1))
     for _ in range(min(count, len(kernels))):
         gains = np.fmax(speeds, reached).mean(0)
         gains[chosen] = -1

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 from collectors.collector import Collector, Settings
 from collectors.device import Device, Target
-from collectors.files import cache_folder
 from collectors.measurement import CacheMode, Measurement
 from collectors.targets import LOCAL_NAME, find_targets
 from collectors.workload import Workload
@@ -91,10 +90,10 @@ def task_on(runner: Runner, task: Task | str) -> Task:
 @contextmanager
 def _lent_collector(target: Target, settings: Settings) -> Iterator[Collector]:
     """Starting a worker takes longer than a short search, so one waits a little for the next."""
-    key = os.getpid(), target, settings, cache_folder()
-    collector, timer = _idle.pop(key, None) or (Collector(target, settings), None)
-    if timer:
-        timer.cancel()
+    key, collector = (os.getpid(), target), Collector(target, settings)
+    if waiting := _idle.pop(key, None):
+        waiting[1].cancel()
+        collector.take_worker(waiting[0])
     try:
         yield collector
         collector.unload()

@@ -2,7 +2,6 @@
 
 import json
 import math
-import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
@@ -22,7 +21,7 @@ from collectors.records import ProgramId, measured_columns
 from collectors.schema import SCHEMA, UNKNOWN
 from collectors.shards import list_shards, new_name, write_shard
 from collectors.targets import find_targets
-from costmodel.data.merging import merge
+from costmodel.data.merging import adding_to
 from costmodel.data.reading import read
 from costmodel.search.callables import time_callables
 from costmodel.search.probing import probed_features
@@ -30,6 +29,7 @@ from costmodel.search.selector import Observations, Selector
 
 FAMILY = "variants"
 REMEMBERED_INPUTS = 4096
+CONSTANT_COLUMNS = {"dtype": UNKNOWN, "cache": "warm", "repeat": 0, "timing": "python-call"}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -90,35 +90,20 @@ class Variants:
         """
         (device, facts), target = probed_features(self._device), find_targets(self._device)[0]
         calls = [given if isinstance(given, tuple) else (given,) for given in inputs]
-        with tempfile.TemporaryDirectory() as fresh:
-            try:
-                for done, arguments in enumerate(calls, 1):
-                    features = self._checked_features(arguments)
-                    allowed = {n: f for n, (f, when) in self._variants.items() if when is None or when(*arguments)}
-                    shared = {
-                        "task": f"{self.name}{json.dumps(features)}",
-                        "dtype": UNKNOWN,
-                        "device": device.name,
-                        "device_spec": device.json,
-                        "cache": "warm",
-                        "repeat": 0,
-                        "timing": "python-call",
-                        "details": json.dumps({"function": self.name, "input": features, "device": facts}),
-                    }
-                    rows = []
-                    for name, result in time_callables(allowed, arguments, target).items():
-                        rows.append(
-                            shared | measured_columns(ProgramId(FAMILY, 0, json.dumps({"variant": name})), result)
-                        )
-                        if result.status is not Status.OK:
-                            warnings.warn(
-                                f"{name} failed on {shared['task']}, and is never chosen: {result.message}",
-                                stacklevel=2,
-                            )
-                    write_shard(Path(fresh, new_name()), [pa.Table.from_pylist(rows, SCHEMA)])
-                    progress(self.name, done, len(calls))
-            finally:
-                merge(fresh, self.records)
+        shared = {"device": device.name, "device_spec": device.json, **CONSTANT_COLUMNS}
+        with adding_to(self.records) as fresh:
+            for done, arguments in enumerate(calls, 1):
+                features = self._checked_features(arguments)
+                allowed = {name: f for name, (f, when) in self._variants.items() if when is None or when(*arguments)}
+                shared["task"] = task = f"{self.name}{json.dumps(features)}"
+                shared["details"] = json.dumps({"function": self.name, "input": features, "facts": facts})
+                rows = []
+                for name, result in time_callables(allowed, arguments, target).items():
+                    rows.append(shared | measured_columns(ProgramId(FAMILY, 0, json.dumps({"variant": name})), result))
+                    if result.status is not Status.OK:
+                        warnings.warn(f"{name} failed on {task}, and is never chosen: {result.message}", stacklevel=2)
+                write_shard(fresh / new_name(), [pa.Table.from_pylist(rows, SCHEMA)])
+                progress(self.name, done, len(calls))
         self.learn()
 
     def learn(self) -> None:
@@ -154,16 +139,8 @@ class Variants:
     def _table(self) -> pd.DataFrame:
         columns = ["device", "family", "schedule", "status", "latency_us", "details"]
         rows = read(self.records, columns=columns).to_dict("records") if list_shards(self.records) else []
-        parsed = [
-            row | json.loads(row["schedule"]) | {"about": json.loads(row["details"])}
-            for row in rows
-            if row["family"] == FAMILY
-        ]
-        mine = [
-            row | {"input": tuple(row["about"]["input"]), "facts": row["about"]["device"]}
-            for row in parsed
-            if row["about"]["function"] == self.name
-        ]
+        parsed = [r | json.loads(r["schedule"]) | json.loads(r["details"]) for r in rows if r["family"] == FAMILY]
+        mine = [row | {"input": tuple(row["input"])} for row in parsed if row["function"] == self.name]
         return pd.DataFrame(mine, columns=[*columns, "variant", "input", "facts"])
 
     def _checked_features(self, arguments: tuple[Any, ...]) -> list[float]:

@@ -163,7 +163,7 @@ def test_an_adapted_model_serves_later_tuning_only_if_it_is_better(run, tmp_path
     monkeypatch.setattr("costmodel.search.adaptation.Verdict.beats", lambda *_: better)
     monkeypatch.setattr("costmodel.cli.adapt.adapted_folder", lambda _: tmp_path / "kept")
     monkeypatch.setattr("costmodel.models.registry.adapted_folder", lambda _: tmp_path / "kept")
-    status, printed = run("adapt", "seconds=3", "device=cpu", "model=mlp", "out=records")
+    status, printed = run("adapt", "seconds=3", "device=cpu", "model=mlp", "steps=10", "out=records")
     assert status == 0 and "tasks kept aside" in printed and "fma_gflop_s" in printed
     assert (usual_model(cpu.device) == tmp_path / "kept") == better == ("is better" in printed)
     measured = set(costmodel.read("records")["task"])

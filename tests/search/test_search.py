@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -110,6 +111,13 @@ def test_a_kept_result_answers_a_smaller_budget_and_a_larger_one_continues():
     for kept in (cache_folder() / "results").rglob("*.json"):
         kept.write_text(kept.read_text()[:-20])
     assert not tune(1).reused
+
+
+def test_the_cache_folder_may_be_emptied_between_searches(tmp_path, monkeypatch):
+    monkeypatch.setenv("COSTMODEL_CACHE", str(tmp_path / "cache"))
+    for _ in range(2):
+        assert not costmodel.tune(doubling([""], n=55), device="cpu").reused
+        shutil.rmtree(tmp_path / "cache")
 
 
 def test_a_kept_winner_is_checked_again():

@@ -132,6 +132,7 @@ class CudaBackend:
         return workspace
 
     def _bind(self, stream: int, *addresses: int) -> Callable[[], None]:
+        cp.cuda.Device(self._ordinal).use()  # a new thread has no context yet, and a TMA descriptor needs one
         scratch = dict(zip(self._needs, addresses[len(self._parameters) :], strict=True))
         external = cp.cuda.ExternalStream(stream, self._ordinal)
         return self._launcher.bind(addresses, lambda need: scratch.get(need, 0), external)
