@@ -30,7 +30,7 @@ def speeds(memory: ShapeMemory, group: Group, seed: int) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--orders", type=int, default=3, help="random orders in which the shapes arrive")
+    parser.add_argument("--orders", type=int, default=2, help="random orders in which the shapes arrive")
     orders, rows = parser.parse_args().orders, []
     groups = [group for group in load_groups("h100") if isinstance(group.task, Linear)]
     with tempfile.TemporaryDirectory() as cache, progress_bars() as progress:

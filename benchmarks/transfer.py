@@ -115,7 +115,7 @@ class Study:
         return summarise(scored)
 
     def online(self, kind: str, search: str, seed: int) -> dict:
-        """The search's time is the records' timed launches, plus what ranking and learning take on this host."""
+        """A search takes the records' compile and launch times, plus its ranking and learning on this host."""
         (fold,), runner = self.folds("h200-32sm"), self.runner("h200-32sm")
         tuner = Tuner(Budget(TRIALS), Method(model=self.trained(kind, fold.source), search=search, seed=seed))
         for group in fold.test:
@@ -147,7 +147,7 @@ class Study:
         return ReplayRunner(name.lower(), name if name.startswith("h") else self.out / "data" / name)
 
 
-def cases(public: bool) -> Iterator[tuple]:
+def cases(public: bool, roller_seeds: int) -> Iterator[tuple]:
     for seed in SEEDS:
         for kind in ("mlp", "transformer", "gnn"):
             yield "offline", "h200-32sm", kind, "frozen", 0, 0
@@ -157,9 +157,10 @@ def cases(public: bool) -> Iterator[tuple]:
         yield from (("online", "mlp", search, seed) for search in ("finetune", "moses", "guided", "ranked"))
         if public:
             yield from (("convolution", search, seed) for search in ("random", "no other data", "ranked", "guided"))
-            for target in ("v100", "mi50"):
-                yield from (("offline", target, "mlp", m, share, 0) for m, share in (("frozen", 0), ("scratch", 1)))
-                yield from (("offline", target, "mlp", method, 0.01, seed) for method in CURVES)
+    for seed in range(roller_seeds if public else 0):
+        for target in ("v100", "mi50"):
+            yield from (("offline", target, "mlp", m, share, 0) for m, share in (("frozen", 0), ("scratch", 1)))
+            yield from (("offline", target, "mlp", method, 0.01, seed) for method in CURVES)
 
 
 def report(scores: dict[tuple, dict], out: Path) -> None:
@@ -169,8 +170,13 @@ def report(scores: dict[tuple, dict], out: Path) -> None:
 
     keys = ["target", "model", "method", "share"]
     runs = table("offline", keys).groupby(keys)
-    offline = runs[["top_1", "top_5", "latency_error"]].mean().assign(spread=runs["top_1"].std()).reset_index()
-    show_table(offline, f"Unseen tasks, by the share of the target's records that was used; {len(SEEDS)} seeds")
+    offline = (
+        runs[["top_1", "top_5", "latency_error"]]
+        .mean()
+        .assign(spread=runs["top_1"].std(), seeds=runs.size())
+        .reset_index()
+    )
+    show_table(offline, "Unseen tasks, by the share of the target's records that was used")
     online = table("online", ["model", "search"]).groupby("search")[["quality", "trials", "seconds"]].mean()
     online["latency gain"] = online["quality"] / online["quality"]["finetune"]
     online["search gain"] = online["seconds"]["finetune"] / online["seconds"]
@@ -195,8 +201,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--public", type=Path, help="a folder with Roller's logs in roller/, and benchmark_hub/")
     parser.add_argument("--out", type=Path, default=Path("runs/transfer"), help="finished runs here are reused")
+    parser.add_argument("--roller-seeds", type=int, default=len(SEEDS))
     options, scores = parser.parse_args(), {}
-    study, every = Study(options.public, options.out), list(dict.fromkeys(cases(bool(options.public))))
+    study, every = (
+        Study(options.public, options.out),
+        list(dict.fromkeys(cases(bool(options.public), options.roller_seeds))),
+    )
     warnings.simplefilter("ignore")
     with progress_bars() as progress:
         for wait in (False, True):
