@@ -21,5 +21,5 @@ demo: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install torch==2.13.0 -e ".[$(EXTRAS)]"
+	$(BIN)/python -m pip install --no-compile torch==2.13.0 -e ".[$(EXTRAS)]"
 	touch $@
