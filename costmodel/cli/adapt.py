@@ -7,11 +7,11 @@ from collectors.files import locked
 from collectors.targets import LOCAL_NAME
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
-from costmodel.cli.transfer import source_records
+from costmodel.cli.transfer import chosen_transfer
 from costmodel.data.merging import adding_to
 from costmodel.models.interface import DESCRIPTION_FILE, Run
 from costmodel.models.registry import adapted_folder, load_model, usual_model
-from costmodel.models.transfer import METHODS, Transfer, require_neural
+from costmodel.models.transfer import require_neural
 from costmodel.search.adaptation import Verdict, measure_for
 from costmodel.search.probing import probed_features
 from costmodel.search.runners import LiveRunner, open_runner
@@ -21,14 +21,12 @@ def run(options: Options) -> None:
     name, seconds, seed = options.text("device"), options.number("seconds", 1, 1e6), options.whole("seed")
     if not LOCAL_NAME.fullmatch(name):
         raise DeviceError(f"adapt measures on this host, so device is auto, cpu or cuda, not {name!r}; see transfer")
-    steps = options.whole("steps", 1) if options.given("steps") else None
-    transfer = Transfer(method=options.choice("method", [m for m in METHODS if m != "frozen"]), steps=steps)
     with progress_bars() as progress:
         progress("Probing the device", 0, 1)
         device, features = probed_features(name)
         progress("Probing the device", 1, 1)
         model = require_neural(load_model(options.model(), device.kind))
-        source, folder = source_records(options, model, transfer), adapted_folder(device)
+        (transfer, source), folder = chosen_transfer(options, model), adapted_folder(device)
         records = options.path("out") if options.given("out") else folder / "records"
         with open_runner(name) as runner, adding_to(records) as fresh:
             assert isinstance(runner, LiveRunner)
