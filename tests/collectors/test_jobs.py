@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -116,7 +117,8 @@ def test_finished_rows_survive_the_end_of_a_job_that_hangs(tmp_path, ending):
     script.write_text(f"from tests.support import doubling\nTASKS = [doubling([{hang!r}] * 2, prelude={HEADERS!r})]")
     environment = {**os.environ, "MARK": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[2])}
     arguments = [*COMMAND, "collect", f"kernel={script}", f"out={out}", "device=cpu", "run_limit_s=100"]
-    with subprocess.Popen(arguments, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs inherit it ignored
+    with subprocess.Popen(arguments, env=environment, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
         wait_until(started.exists)
         if ending is signal.SIGKILL:
             wait_until(lambda: list_shards(out), 30)
