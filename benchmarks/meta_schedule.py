@@ -30,7 +30,7 @@ def build(module, target, _):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=160, help="TVM's model picks at random for its first 100")
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=1)
     options, units = parser.parse_args(), cpu_target().device.units
     x, w, k = te.placeholder((M, K), name="x"), te.placeholder((K, N), name="w"), te.reduce_axis((0, K), "k")
     function = te.create_prim_func([x, w, te.compute((M, N), lambda i, j: te.sum(x[i, k] * w[k, j], axis=k), name="y")])

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ from costmodel.kernels.cpu.backend import CpuBackend
 from costmodel.kernels.parameters import Parameter
 
 Library = Literal["numpy", "torch", "cupy"]
+HOST_KIND = attrgetter("__class__", "shape", "dtype", "device")
 
 
 class Kernel:
@@ -24,6 +26,7 @@ class Kernel:
         self._name, self._target = name, target
         self._given = [parameter for parameter in parameters if parameter.given]
         self._accepted: set[tuple[Any, ...]] = set()
+        self._kind_of = HOST_KIND if target.device.kind == "cpu" else _gpu_kind
         self._backend: Any
         if target.device.kind == "cpu":
             self._backend = CpuBackend(binary, launch, parameters)
@@ -38,7 +41,7 @@ class Kernel:
     def __call__(self, *arrays: Any) -> Any:
         # The full check takes longer than a small kernel, so each kind of call has it once.
         try:
-            kinds = tuple([(type(a), a.shape, a.dtype, getattr(a.device, "id", a.device)) for a in arrays])
+            kinds = tuple(map(self._kind_of, arrays))
             known = kinds in self._accepted
         except (AttributeError, TypeError):
             kinds, known = (), False
@@ -72,6 +75,11 @@ class Kernel:
         if (shape := tuple(array.shape)) != parameter.shape:
             hint = "; its axes are in another order" if sorted(shape) == sorted(parameter.shape) else ""
             raise ValueError(f"{name} has shape {shape}, but {self._name} needs {parameter.shape}{hint}")
+
+
+def _gpu_kind(array: Any) -> tuple[Any, ...]:
+    """CuPy's devices cannot be hashed."""
+    return type(array), array.shape, array.dtype, getattr(device := array.device, "id", device)
 
 
 def library_of(array: Any) -> Library | None:

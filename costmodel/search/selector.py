@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-TREES, DEPTH, CUTS = 12, 7, 24
+TREES, DEPTH, CUTS = 8, 7, 24
 GOOD_ENOUGH = 0.98
 MOST_DEVICE_FEATURES = 3
 LEAST_GAIN = 0.01  # that a device feature must bring, in mean speed

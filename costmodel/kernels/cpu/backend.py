@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Sequence
+from ctypes import addressof, c_char
 from typing import Any
 
 import numpy as np
@@ -14,38 +15,42 @@ from costmodel.kernels.parameters import Parameter
 
 LINE_BYTES = 64
 
+from_buffer = c_char.from_buffer
+
 
 class CpuBackend:
     def __init__(self, binary: Binary, launch: Launch, parameters: Sequence[Parameter]) -> None:
         self._launcher = CpuLauncher(binary, launch)
         slots = {a.buffer: slot for slot, a in enumerate(launch.arguments) if isinstance(a, Pointer)}
-        self._steps = [(slots[at], parameter, parameter.role) for at, parameter in enumerate(parameters)]
+        self._steps = [(slots[at], p.role, p, p.dtype.alignment) for at, p in enumerate(parameters)]
         self._per_thread = threading.local()  # calls release the GIL, so they can overlap
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         packed = getattr(self._per_thread, "packed", None) or self._first_call()
-        given, results, alive, copied_back = iter(arrays), [], [], []
-        for slot, parameter, role in self._steps:
+        given, results, copies = iter(arrays), [], []
+        for slot, role, parameter, alignment in self._steps:
             if role == "input" or role == "inout":
-                original = next(given)
-                array = view = original if isinstance(original, np.ndarray) else original.numpy(force=True)
-                flags = view.flags
-                if not (flags.c_contiguous and flags.aligned):
-                    array = view.copy()
-                if role == "inout":
-                    if not flags.writeable:
+                array = next(given)
+                address = _address(array)
+                if not address or address % alignment:
+                    view = array if isinstance(array, np.ndarray) else array.numpy(force=True)
+                    if role == "inout" and not view.flags.writeable:
                         raise ValueError(f"{parameter.name} is read-only, but the kernel updates it")
-                    results.append(original)
-                    copied_back += [(view, array)] * (array is not view)
+                    dense = np.require(view, requirements=["C", "A"])
+                    copies.append((role, view, dense))
+                    address = dense.ctypes.data
+                if role == "inout":
+                    results.append(array)
             else:
-                array = (np.zeros if role == "accumulator" else np.empty)(parameter.shape, parameter.dtype)
+                array = (np.empty if role == "output" else np.zeros)(parameter.shape, parameter.dtype)
+                address = addressof(from_buffer(array))
                 of_numpy = not arrays or isinstance(arrays[0], np.ndarray)
                 results.append(array if of_numpy else sys.modules["torch"].from_numpy(array))
-            packed[slot] = array.ctypes.data
-            alive.append(array)
+            packed[slot] = address
         self._launcher.entry(packed)
-        for view, array in copied_back:
-            view[...] = array
+        for role, view, dense in copies:
+            if role == "inout":
+                view[...] = dense
         return results
 
     def _first_call(self) -> Any:
@@ -58,3 +63,13 @@ class CpuBackend:
 
         mine.packed = self._launcher.pack([0] * len(self._steps), address)
         return mine.packed
+
+
+def _address(array: Any) -> int:
+    """0 unless it is plainly dense. NumPy's own `ctypes.data` takes as long as a small kernel."""
+    if not isinstance(array, np.ndarray):
+        return array.data_ptr() if array.is_contiguous() and not array.is_neg() else 0
+    try:
+        return addressof(from_buffer(array))
+    except (TypeError, ValueError, BufferError):  # it is read-only, or not in C order
+        return 0
