@@ -15,7 +15,7 @@ from costmodel.kernels.parameters import Parameter
 
 LINE_BYTES = 64
 
-from_buffer = c_char.from_buffer
+from_buffer: Any = c_char.from_buffer
 
 
 class CpuBackend:
