@@ -32,7 +32,7 @@ def main() -> None:
     ]
     with tempfile.TemporaryDirectory() as folder, progress_bars() as progress:
         Builder().build(
-            {a.program(program, device).source for a in assignments for program in a.sample(device)}, progress
+            {s for a in assignments for p in a.sample(device) for s in a.program(p, device).sources}, progress
         )
         report = Job(assignments, [target], Path(folder), progress=progress).run()
     rows = report.statuses.total()

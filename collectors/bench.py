@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from collectors.builder import Binary
+from collectors.builder import Executable
 from collectors.measurement import CacheMode, Clocks, Flag, Measurement, Status
-from collectors.program import Launch
 from collectors.workload import Workload
 
 REPLAYS = 3
@@ -34,7 +33,7 @@ class Bench(Protocol):
 
     def load(self, workload: Workload, cache: CacheMode) -> None: ...
 
-    def select(self, binary: Binary, launch: Launch) -> int | None:
+    def select(self, program: Executable) -> int | None:
         """Returns how many blocks fit on an SM, where that means something."""
 
     def launch_once(self) -> None: ...
@@ -67,12 +66,12 @@ class Probe:
 
 
 def measure(
-    bench: Bench, probe: Probe, binary: Binary, launch: Launch, tolerance: float, heartbeat: Callable[[float], None]
+    bench: Bench, probe: Probe, program: Executable, tolerance: float, heartbeat: Callable[[float], None]
 ) -> Measurement:
     """`heartbeat` hears how many seconds the checked launch took, before the timed ones start."""
     start = time.perf_counter()
     try:
-        resident_blocks = bench.select(binary, launch)
+        resident_blocks = bench.select(program)
         bench.launch_once()
     except LaunchError as refusal:
         return Measurement(status=Status.LAUNCH_ERROR, message=str(refusal))

@@ -5,9 +5,9 @@ import json
 import os
 import platform
 import queue
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from collectors import compilers
@@ -15,7 +15,7 @@ from collectors.child import Child, ChildDied
 from collectors.errors import DeviceError
 from collectors.files import cache_folder, replacing, write_text
 from collectors.measurement import BuildReport, Measurement, Status
-from collectors.program import Source
+from collectors.program import Launch, Program, Source
 from collectors.progress import Progress, silent
 
 START_LIMIT_S = 120
@@ -27,6 +27,20 @@ class Binary:
     path: str
     entry: str
     report: BuildReport
+
+
+@dataclass(frozen=True, slots=True)
+class Executable:
+    """A built program."""
+
+    steps: tuple[tuple[Binary, Launch], ...]
+
+    @property
+    def report(self) -> BuildReport:
+        """The time of all its builds, and the rest of the one with most registers."""
+        reports = [binary.report for binary in dict.fromkeys(binary for binary, _ in self.steps)]
+        fullest = max(reports, key=lambda report: report.registers or 0)
+        return replace(fullest, compile_s=round(sum(report.compile_s for report in reports), 3))
 
 
 Built = Binary | Measurement  # a failed build is the program's whole measurement
@@ -53,6 +67,19 @@ class Builder:
         if missing:
             self._compile_all(missing, progress)
         return {source: self._known[source] for source in distinct}
+
+    def link(self, programs: Sequence[Program], progress: Progress = silent) -> list[Executable | Measurement]:
+        built = self.build((source for program in programs for source in program.sources), progress)
+
+        def linked(program: Program) -> Executable | Measurement:
+            steps = []
+            for step in program.steps:
+                if isinstance(binary := built[step.source], Measurement):
+                    return binary
+                steps.append((binary, step.launch))
+            return Executable(tuple(steps))
+
+        return list(map(linked, programs))
 
     def require(self, source: Source) -> Binary:
         """Builds a source that has no reason to fail, so that a failure is the machine's."""

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Self
 
 from collectors.bench import MOST_REPLAYS
-from collectors.builder import START_LIMIT_S, Binary, Builder, Built
+from collectors.builder import START_LIMIT_S, Builder, Executable
 from collectors.child import Child, ChildDied
 from collectors.device import Device, Target
 from collectors.errors import DeviceError, TooLarge
 from collectors.files import locked
 from collectors.measurement import CacheMode, Measurement, Status
-from collectors.program import Launch, Program, Source
+from collectors.program import Program, Source
 from collectors.progress import Progress, silent
 from collectors.worker import Load, Start
 from collectors.workload import Workload
@@ -101,25 +101,24 @@ class Collector:
         else:
             yield
 
-    def build(self, programs: Sequence[Program], progress: Progress = silent) -> list[Built]:
+    def build(self, programs: Sequence[Program], progress: Progress = silent) -> list[Executable | Measurement]:
         with self.host_work(), self.phase("building"):
-            built = self._builder.build((program.source for program in programs), progress)
-        return [built[program.source] for program in programs]
+            return self._builder.link(programs, progress)
 
     def measure(self, workload: Workload, programs: Sequence[Program]) -> Generator[Measurement, None, None]:
         """One measurement for each program, in order. The device is held until the iterator ends or is closed."""
         outcomes = self.build(programs)
-        runnable = [(b, program.launch) for b, program in zip(outcomes, programs, strict=True) if isinstance(b, Binary)]
+        runnable = [outcome for outcome in outcomes if isinstance(outcome, Executable)]
         with self.exclusive():
             results = self._run(workload, runnable)
             try:
                 for outcome in outcomes:
-                    yield replace(next(results), build=outcome.report) if isinstance(outcome, Binary) else outcome
+                    yield replace(next(results), build=outcome.report) if isinstance(outcome, Executable) else outcome
             except BaseException:
                 self.close()  # the worker may be mid-program, and the device is about to be given up
                 raise
 
-    def _run(self, workload: Workload, programs: list[tuple[Binary, Launch]]) -> Iterator[Measurement]:
+    def _run(self, workload: Workload, programs: list[Executable]) -> Iterator[Measurement]:
         done = sent = 0
         doubt: str | None = None
         while done < len(programs):

@@ -132,7 +132,7 @@ class Job:
         target, assignment = collector.target, work.claim.assignment
         with collector.phase("preparing"):
             programs = [assignment.program(program, target.device) for program in work.pending]
-        toolchain = compilers.version(compilers.command(programs[0].source.language)), target.driver
+        toolchain = compilers.version(compilers.command(programs[0].sources[0].language)), target.driver
         for other in work.claim.toolchains - {toolchain}:
             warnings.warn(f"{self.folder} will mix rows made with {other} and with {toolchain}", stacklevel=1)
         collector.build(programs, self._advance)

@@ -1,6 +1,7 @@
-"""A program as plain data: its source and how to launch it. Nothing here knows what it computes."""
+"""A program as plain data: its sources and how to launch them. Nothing here knows what it computes."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -26,10 +27,11 @@ class Pointer:
 
 @dataclass(frozen=True, slots=True)
 class Scratch:
-    """Working memory, zero when first used. Programs that use one name share it."""
+    """Working memory. Steps and programs that use one name share it."""
 
     name: str
     size_bytes: int
+    zeroed: bool = True  # when first used. Otherwise it is written before it is read, and a check poisons it
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +41,9 @@ class Value:
 
 @dataclass(frozen=True, slots=True)
 class TensorMap:
-    """A TMA descriptor of a float16 buffer, for boxes of `rows` by `width` values."""
+    """A TMA descriptor of 16-bit values, for boxes of `rows` by `width` values."""
 
-    buffer: int
+    buffer: int | Scratch
     shape: tuple[int, ...]
     width: int
     rows: int
@@ -58,13 +60,43 @@ class Launch:
     block: tuple[int, ...] = (1,)
     shared_bytes: int = 0
     persistent: bool = False  # launch no more blocks than fit on the device at once
+    once: bool = False  # it reads only what never changes, so it runs before the timed launches and not among them
 
     @property
-    def workspace_bytes(self) -> int:
-        return sum(argument.size_bytes for argument in self.arguments if isinstance(argument, Scratch))
+    def scratch(self) -> list[Scratch]:
+        places = (a.buffer if isinstance(a, TensorMap) else a for a in self.arguments)
+        return list(dict.fromkeys(place for place in places if isinstance(place, Scratch)))
+
+    def moved(self, to: Callable[[Pointer | Scratch], Pointer | Scratch]) -> "Launch":
+        """The same launch on other memory."""
+
+        def move(argument: Argument) -> Argument:
+            if not isinstance(argument, TensorMap):
+                return argument if isinstance(argument, Value) else to(argument)
+            place = to(argument.buffer if isinstance(argument.buffer, Scratch) else Pointer(argument.buffer))
+            return replace(argument, buffer=place if isinstance(place, Scratch) else place.buffer)
+
+        return replace(self, arguments=tuple(map(move, self.arguments)))
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    source: Source
+    launch: Launch
 
 
 @dataclass(frozen=True, slots=True)
 class Program:
-    source: Source
-    launch: Launch
+    steps: tuple[Step, ...]  # they run in order, and pass results on in scratch
+
+    @classmethod
+    def of(cls, source: Source, launch: Launch) -> "Program":
+        return cls((Step(source, launch),))
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return tuple(dict.fromkeys(step.source for step in self.steps))
+
+    @property
+    def workspace_bytes(self) -> int:
+        return sum(scratch.size_bytes for scratch in {s for step in self.steps for s in step.launch.scratch})

@@ -48,8 +48,7 @@ def serve(connection: Connection) -> None:
                 connection.send(None)
         elif tolerance is not None:
             try:
-                binary, launch = message
-                result = measure(bench, probe, binary, launch, tolerance, connection.send)
+                result = measure(bench, probe, message, tolerance, connection.send)
             except bench.faults as fault:
                 connection.send(Measurement(status=Status.CRASHED, message=str(fault)))
                 os._exit(1)  # the context is lost, and tidying up in it can hang

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+import ml_dtypes
 import numpy as np
 
 from collectors.measurement import CacheMode
 
 Memory = TypeVar("Memory")
 
-# Fills an output before each check: a NaN in every float type, and an unlikely integer.
-POISON_BYTE = {"f": 0xFF, "i": 0xA5, "u": 0xA5}
+# Fills an output before each check: a NaN in every float type, and an unlikely integer. "V" is bfloat16's kind.
+POISON_BYTE = {"f": 0xFF, "V": 0xFF, "i": 0xA5, "u": 0xA5}
 DTYPES = ("float16", "float32", "float64", "int8", "uint8", "int32", "uint32", "int64")
 
 
@@ -56,6 +57,10 @@ class Workload:
         ]
 
 
+def dtype_of(name: str | None) -> np.dtype:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
 def expected_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if dtype == np.float16 else dtype
 
@@ -64,9 +69,11 @@ def relative_error(got: np.ndarray, buffer: Buffer) -> float:
     """The largest error as a share of the buffer's scale. A NaN, or any wrong integer, counts as infinite."""
     assert buffer.expected is not None
     got, expected = got.ravel(), buffer.expected.ravel()
-    if buffer.dtype.kind != "f":
+    if buffer.dtype.kind in "iu":
         return 0.0 if np.array_equal(got, expected) else np.inf
     with np.errstate(all="ignore"):
         difference = got - expected
         worst = float(np.abs(difference, out=difference).max())
+        if np.isnan(worst):  # an infinity may be the right answer
+            worst = float(difference[got != expected].max(initial=0))
     return np.inf if np.isnan(worst) else worst / buffer.scale

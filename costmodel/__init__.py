@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from costmodel.search.result import TuneResult
     from costmodel.search.tuning import tune, tune_network
     from costmodel.search.variants import Variants
+    from costmodel.tasks.errors import TaskError
+    from costmodel.tasks.expressions import expression
     from costmodel.tasks.names import task
-    from costmodel.tasks.operators import TaskError
 
 __all__ = [
     "CostModel",
@@ -40,6 +41,7 @@ __all__ = [
     "TuningError",
     "Variants",
     "constrained_space",
+    "expression",
     "load_model",
     "plan_features",
     "read",
@@ -60,11 +62,12 @@ _MODULE_OF = {
     "ModelError": "costmodel.models.interface",
     "Output": "costmodel.kernels.parameters",
     "Search": "costmodel.search.asking",
-    "TaskError": "costmodel.tasks.operators",
+    "TaskError": "costmodel.tasks.errors",
     "TuneResult": "costmodel.search.result",
     "TuningError": "costmodel.search.loop",
     "Variants": "costmodel.search.variants",
     "constrained_space": "costmodel.search.asking",
+    "expression": "costmodel.tasks.expressions",
     "load_model": "costmodel.models.registry",
     "plan_features": "costmodel.models.features",
     "read": "costmodel.data.reading",

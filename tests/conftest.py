@@ -1,11 +1,15 @@
 import os
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from collectors.builder import Builder
 from collectors.collector import Collector
+from collectors.files import write_text
 from collectors.targets import find_targets
 
 settings.register_profile(
@@ -48,3 +52,30 @@ def collector(cpu):
 def gpu_collector():
     with Collector(find_targets("cuda")[0]) as opened:
         yield opened
+
+
+@pytest.fixture
+def emulation(monkeypatch):
+    """Replaces CuPy, here and in workers, with a stand-in that runs CUDA source on the host."""
+    folder, build = str(Path(__file__).parent / "emulated_gpu"), Builder.build
+    monkeypatch.setenv("PYTHONPATH", folder)
+    monkeypatch.syspath_prepend(folder)
+
+    def build_and_keep_sources(*arguments):
+        built = build(*arguments)
+        for source, binary in built.items():
+            assert hasattr(binary, "path"), binary.message
+            write_text(Path(binary.path).with_suffix(".cu"), source.text)
+        return built
+
+    monkeypatch.setattr(Builder, "build", build_and_keep_sources)
+    users = ("cupy", "collectors.cuda.launcher", "collectors.cuda.memory", "costmodel.kernels.cuda.backend")
+    real = {name: sys.modules.pop(name) for name in users if name in sys.modules}
+    import cupy
+
+    for name, encoder in cupy.ENCODERS.items():
+        monkeypatch.setattr(cupy.driver, name, encoder)
+    yield
+    for name in users:
+        sys.modules.pop(name, None)
+    sys.modules.update(real)

@@ -4,13 +4,15 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 import costmodel
-from collectors.device import Device
+from collectors.device import Device, Target
+from collectors.program import Program
 from collectors.schema import SCHEMA
 from collectors.shards import new_name, write_shard
 from costmodel.kernels import catalog
@@ -28,6 +30,16 @@ def gpu(name, arch, units, shared_kib, **others):
 H100 = gpu("h100", "sm_90", 132, 227)
 A100 = gpu("a100", "sm_80", 108, 163)
 T4 = gpu("t4", "sm_75", 40, 63, threads_per_unit=1024, memory_gb_s=320)
+
+
+def emulated_target(device, units=1):
+    return Target(device=replace(device, units=units), hardware="emulated-0", driver="none")
+
+
+def edited(program, right, wrong):
+    assert any(right in source.text for source in program.sources)
+    steps = (replace(s, source=replace(s.source, text=s.source.text.replace(right, wrong))) for s in program.steps)
+    return Program(tuple(steps))
 
 
 def command(*arguments, cwd=None, **options):

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from collectors.bench import Replay
-from collectors.builder import Binary
+from collectors.builder import Binary, Executable
 from collectors.cpu.launcher import CpuLauncher
 from collectors.cpu.memory import GuardedMemory
 from collectors.device import Target
 from collectors.measurement import CacheMode
-from collectors.program import Launch, Scratch
+from collectors.program import Scratch
 from collectors.workload import POISON_BYTE, Buffer, Workload, relative_error
 
 STALL_SHARE = 0.05  # of a replay, spent waiting for a core
@@ -32,18 +32,28 @@ class CpuBench:
 
     def load(self, workload: Workload, cache: CacheMode) -> None:
         self._copies: list[list[GuardedMemory]] = []
-        self._scratch: dict[str, GuardedMemory] = {}
+        self._scratch: dict[Scratch, GuardedMemory] = {}
         self._buffers, self._cold = workload.buffers, cache is CacheMode.COLD
         self._copies = workload.copies(cache, _allocate)
 
-    def select(self, binary: Binary, launch: Launch) -> None:
-        self._launcher = CpuLauncher(binary, launch)
-        self._packed = [
-            self._launcher.pack([memory.address for memory in copy], self._scratch_address) for copy in self._copies
+    def select(self, program: Executable) -> None:
+        self._launchers = [CpuLauncher(binary, launch) for binary, launch in program.steps]
+        self._scratch = {need: self._scratch_memory(need) for _, launch in program.steps for need in launch.scratch}
+        self._calls = [
+            [
+                (
+                    launcher.entry,
+                    launcher.pack([m.address for m in copy], lambda need: self._scratch[need].address),
+                    launch.once,
+                )
+                for launcher, (_, launch) in zip(self._launchers, program.steps, strict=True)
+            ]
+            for copy in self._copies
         ]
 
     def launch_once(self) -> None:
-        self._launcher.entry(self._packed[0])
+        for entry, packed, _ in self._calls[0]:
+            entry(packed)
 
     def take_error(self) -> float:
         errors = [0.0 if memory.margins_intact() else np.inf for memory in self._scratch.values()]
@@ -70,19 +80,22 @@ class CpuBench:
             for buffer, memory in zip(self._buffers, copy, strict=True):
                 if buffer.updated:
                     _fill(memory, buffer)
-        launches = len(self._packed)
-        arguments = (ctypes.c_void_p * launches)(*map(ctypes.addressof, self._packed))
+        timed = [(entry, packed) for calls in self._calls for entry, packed, once in calls if not once]
+        addresses = ctypes.c_void_p * len(timed)
+        entries = addresses(*(ctypes.cast(entry, ctypes.c_void_p) for entry, _ in timed))
+        arguments = addresses(*(ctypes.addressof(packed) for _, packed in timed))
         filler = self._filler.ctypes.data, self._filler.size if self._cold else 0
         queued_us, cpu_s = _queued_us(), time.process_time()
-        launch_us = self._harness.replay_us(self._launcher.entry, arguments, launches, *filler, self._threads)
-        idle_us = launch_us * launches - 1e6 * (time.process_time() - cpu_s)  # stopped, or swapped out
-        return Replay(launch_us, max(_queued_us() - queued_us, idle_us) > STALL_SHARE * launch_us * launches + 20)
+        total_us = self._harness.replay_us(entries, arguments, len(timed), *filler, self._threads)
+        idle_us = total_us - 1e6 * (time.process_time() - cpu_s)  # stopped, or swapped out
+        return Replay(total_us / len(self._calls), max(_queued_us() - queued_us, idle_us) > STALL_SHARE * total_us + 20)
 
-    def _scratch_address(self, scratch: Scratch) -> int:
+    def _scratch_memory(self, need: Scratch) -> GuardedMemory:
         # Exactly the size asked for, so that a program which needs more than it declares is caught.
-        if scratch.name not in self._scratch or self._scratch[scratch.name].bytes.size != scratch.size_bytes:
-            self._scratch[scratch.name] = GuardedMemory(scratch.size_bytes)
-        return self._scratch[scratch.name].address
+        memory = self._scratch.get(need) or GuardedMemory(need.size_bytes)
+        if not need.zeroed:
+            memory.bytes[:] = POISON_BYTE["f"]
+        return memory
 
 
 def _allocate(buffer: Buffer) -> GuardedMemory:

@@ -8,13 +8,13 @@ static double now_us(void) {
 }
 
 // Every thread reads `bytes`, which empties its private caches and leaves it awake for the first launch.
-double replay_us(void (*entry)(void**), void*** arguments, int launches, const volatile char* filler, long bytes,
+double replay_us(void (**entries)(void**), void*** arguments, int calls, const volatile char* filler, long bytes,
                  int threads) {
 #pragma omp parallel num_threads(threads)
   for (long i = 0; i < bytes; i += 64) (void)filler[i];
   double start = now_us();
-  for (int i = 0; i < launches; i++) entry(arguments[i]);
-  return (now_us() - start) / launches;
+  for (int i = 0; i < calls; i++) entries[i](arguments[i]);
+  return now_us() - start;
 }
 
 // Fixed arithmetic on every thread at once, so it slows with the clock and with any rival for a core.

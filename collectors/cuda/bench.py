@@ -8,20 +8,20 @@ import cupy as cp
 import numpy as np
 
 from collectors.bench import REPLAYS, Replay
-from collectors.builder import Binary
+from collectors.builder import Binary, Executable
 from collectors.cuda import driver
 from collectors.cuda.launcher import CUDA_ERRORS, CudaLauncher
 from collectors.cuda.memory import ScratchPool, fill, upload
 from collectors.cuda.nvml import ClockReader
 from collectors.device import Target
 from collectors.measurement import CacheMode, Clocks
-from collectors.program import Launch
 from collectors.workload import POISON_BYTE, Buffer, Workload
 
 LEAST_FILLER_BYTES = 128 << 20
 HOLD_US = 40  # about what the eviction takes, and twice what the host needs to queue a replay
 LONGEST_HOLD_US = 2000
 NOT_PROBED = Replay(0, stalled=True)
+COMPARISON = {"f": "f", "V": "bf", "i": "i", "u": "i"}  # by NumPy's kind of dtype
 
 LeadIn = Literal["evict", "hold", "earlier work"]
 
@@ -108,22 +108,29 @@ class CudaBench:
         self._addresses = [[memory.data.ptr for memory in copy] for copy in self._copies]
         self._stream.synchronize()
 
-    def select(self, binary: Binary, launch: Launch) -> int:
-        launcher = CudaLauncher(binary, launch, self._target)
+    def select(self, program: Executable) -> int:
+        steps = [(CudaLauncher(binary, launch, self._target), launch.once) for binary, launch in program.steps]
+        for need in (need for _, launch in program.steps for need in launch.scratch if not need.zeroed):
+            self._scratch.poison(need)
+        self._first = [launcher.bind(self._addresses[0], self._scratch.address, self._stream) for launcher, _ in steps]
         self._launches = [
-            launcher.bind(addresses, self._scratch.address, self._stream) for addresses in self._addresses
+            launcher.bind(addresses, self._scratch.address, self._stream)
+            for addresses in self._addresses
+            for launcher, once in steps
+            if not once
         ]
         self._graph: Callable[[], None] | None = None
-        return launcher.resident_blocks
+        return steps[-1][0].resident_blocks
 
     def launch_once(self) -> None:
-        self._launches[0]()
+        for launch in self._first:
+            launch()
 
     def take_error(self) -> float:
         errors, timer = [], self._timer
         for buffer, memory in zip(self._buffers, self._copies[0], strict=True):
             if buffer in self._expected:
-                name = f"compare_{'f' if buffer.dtype.kind == 'f' else 'i'}{buffer.dtype.itemsize}"
+                name = f"compare_{COMPARISON[buffer.dtype.kind]}{buffer.dtype.itemsize}"
                 worst = fill(timer.word, 0, self._stream)
                 timer.run(
                     name, 8 * timer.device.units, 256, memory, self._expected[buffer], np.uint64(buffer.size), worst
@@ -139,7 +146,7 @@ class CudaBench:
                 self._graph()
         for _ in range(count):
             self._restore()
-            self._timer.queue(self._graph, len(self._launches), "evict" if self._cold else "hold")
+            self._timer.queue(self._graph, len(self._copies), "evict" if self._cold else "hold")
         self._timer.queue(self._probe, 1, "earlier work")  # which spares it a wait of its own
         *replays, self._last_probe = self._timer.collect()
         return replays

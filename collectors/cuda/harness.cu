@@ -32,7 +32,8 @@ __device__ inline float from_half(unsigned short bits) {
 constexpr unsigned INFINITE = 0x7F800000;
 
 // Errors are compared by their bits, which are ordered like the non-negative floats that they stand for.
-__device__ inline unsigned error_bits(float difference) {
+template <class T> __device__ inline unsigned error_bits(T got, T want) {
+  const float difference = got == want ? 0 : got - want;  // an infinity may be the right answer
   return difference == difference ? __float_as_uint(fabsf(difference)) : INFINITE;
 }
 
@@ -44,9 +45,10 @@ __device__ inline unsigned error_bits(float difference) {
     if (bits > *(volatile unsigned*)worst) atomicMax(worst, bits);                                       \
   }
 
-COMPARE(f2, unsigned short, float, error_bits(from_half(got[i]) - want[i]))
-COMPARE(f4, float, float, error_bits(got[i] - want[i]))
-COMPARE(f8, double, double, error_bits(got[i] - want[i]))
+COMPARE(f2, unsigned short, float, error_bits(from_half(got[i]), want[i]))
+COMPARE(bf2, unsigned short, float, error_bits(__uint_as_float((unsigned)got[i] << 16), want[i]))
+COMPARE(f4, float, float, error_bits(got[i], want[i]))
+COMPARE(f8, double, double, error_bits(got[i], want[i]))
 COMPARE(i1, char, char, got[i] == want[i] ? 0 : INFINITE)
 COMPARE(i4, int, int, got[i] == want[i] ? 0 : INFINITE)
 COMPARE(i8, u64, u64, got[i] == want[i] ? 0 : INFINITE)

@@ -21,7 +21,6 @@ class CudaLauncher:
 
     def __init__(self, binary: Binary, launch: Launch, target: Target) -> None:
         self._launch, self._grid = launch, launch.grid
-        self.scratch = [argument for argument in launch.arguments if isinstance(argument, Scratch)]
         try:
             self._function, self.resident_blocks = _load(
                 binary.path, binary.entry, int(np.prod(launch.block)), launch.shared_bytes, target.ordinal
@@ -66,8 +65,8 @@ def _resolve(argument: Argument, addresses: Sequence[int], scratch: Callable[[Sc
             return np.uint64(scratch(argument))
         case Value(raw):
             return _by_value(raw)
-        case TensorMap():
-            return _tensor_map(argument, addresses[argument.buffer])
+        case TensorMap(buffer):
+            return _tensor_map(argument, scratch(buffer) if isinstance(buffer, Scratch) else addresses[buffer])
 
 
 @lru_cache(maxsize=4096)

@@ -6,6 +6,7 @@ import cupy as cp
 import numpy as np
 
 from collectors.program import Scratch
+from collectors.workload import POISON_BYTE
 
 
 def upload(array: np.ndarray, stream: Any) -> Any:
@@ -32,3 +33,8 @@ class ScratchPool:
         if memory is None or memory.nbytes < scratch.size_bytes:
             memory = self._memory[scratch.name] = fill(cp.empty(max(scratch.size_bytes, 16), np.uint8), 0, self._stream)
         return int(memory.data.ptr)
+
+    def poison(self, scratch: Scratch) -> None:
+        """So that what an earlier program left there cannot make a wrong one look right."""
+        self.address(scratch)
+        fill(self._memory[scratch.name], POISON_BYTE["f"], self._stream)

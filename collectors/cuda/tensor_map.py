@@ -14,7 +14,7 @@ SWIZZLE_OF_WIDTH = {
 
 
 def encode_tensor_map(address: int, shape: Sequence[int], width: int, rows: int, window: Sequence[int] | None) -> bytes:
-    """Of a float16 array, for boxes of `rows` by `width` values. `window` is a filter's size, stride and padding."""
+    """Of 16-bit values, for boxes of `rows` by `width` values. `window` is a filter's size, stride and padding."""
     sizes = shape[::-1]
     strides = [2 * sizes[0]]
     for size in sizes[1:-1]:

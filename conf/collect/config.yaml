@@ -1,11 +1,14 @@
 defaults: [shared, _self_, {launcher: null}]
 
 task: null  # such as linear-128x768x3072 or conv2d-b1-56x56x64-o64-f3s1, or a [list,of,them]
+expression: null  # such as 'Y[i,j] = relu(X[i,j] + b[j])'
+shapes: null  # with expression: such as '{X:[8,64],b:[64]}'
+frozen: null  # with expression: the inputs that stay the same from call to call
 network: null  # such as bert-base or resnet-50, or a list
 batch: null  # with network: its tokens or images, or a list of them
 tasks: null  # a CSV file with a column of task names
 kernel: null  # a Python file that sets TASKS to tasks of your own kernels
-dtype: null  # float16 or float32; by default float16 on a GPU and float32 on a CPU
+dtype: null  # float16, bfloat16 or float32; by default float16 on a GPU and float32 on a CPU
 out: ???  # the dataset's folder
 programs: 256  # for each task, or all
 sampling: uniform  # uniform, exhaustive or model

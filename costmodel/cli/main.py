@@ -53,7 +53,7 @@ def _reporting(name: str) -> Iterator[None]:
     from omegaconf.errors import OmegaConfBaseException
 
     from collectors.errors import UserError
-    from costmodel.tasks.operators import TaskError
+    from costmodel.tasks.errors import TaskError
 
     try:
         yield
@@ -108,6 +108,8 @@ def _quoted_if_needed(argument: str) -> str:
     from hydra.errors import HydraException
 
     key, equals, value = argument.partition("=")
+    if key == "expression" and value[:1] not in "'\"":  # its commas are no sweep
+        return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
     if equals and not key.startswith("-"):
         try:
             OverridesParser.create().parse_overrides([argument])

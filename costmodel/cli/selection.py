@@ -1,4 +1,4 @@
-"""The tasks that `task=`, `network=`, `tasks=` and `kernel=` ask for."""
+"""The tasks that `task=`, `expression=`, `network=`, `tasks=` and `kernel=` ask for."""
 
 import runpy
 from collections.abc import Iterator
@@ -8,15 +8,19 @@ from collectors.errors import UserError
 from costmodel.cli.options import Options, whole
 from costmodel.kernels.custom import CustomKernel, CustomTask
 from costmodel.tasks import names
+from costmodel.tasks.errors import TaskError
+from costmodel.tasks.expressions import expression
 from costmodel.tasks.networks import network_tasks
-from costmodel.tasks.operators import Operator, Task, TaskError
+from costmodel.tasks.operators import Operator, Task
 from costmodel.tasks.tables import read_task_list
 
 
 def selected_tasks(options: Options) -> list[tuple[Task, str | None]]:
     """Each task with the network that it was listed under."""
-    if not any(map(options.given, ("task", "network", "tasks", "kernel"))):
-        raise UserError("say what to work on, with task=NAME, network=NAME, tasks=FILE.csv or kernel=FILE.py")
+    if not any(map(options.given, ("task", "expression", "network", "tasks", "kernel"))):
+        raise UserError(
+            "say what to work on, with task=NAME, expression=TEXT, network=NAME, tasks=FILE.csv or kernel=FILE.py"
+        )
     dtype = names.dtype_name(options.text("dtype")) if options.given("dtype") else None
     return [
         (t.with_dtype(t.dtype or dtype) if isinstance(t, Operator) else t, network) for t, network in _listed(options)
@@ -26,6 +30,9 @@ def selected_tasks(options: Options) -> list[tuple[Task, str | None]]:
 def _listed(options: Options) -> Iterator[tuple[Task, str | None]]:
     if options.given("task"):
         yield from ((names.task(name), None) for name in options.items("task"))
+    if options.given("expression"):
+        frozen = list(map(str, options.items("frozen"))) if options.given("frozen") else []
+        yield expression(options.text("expression"), options.raw("shapes"), frozen=frozen), None
     if options.given("network"):
         batches = [whole("batch", size, 1) for size in options.items("batch")] if options.given("batch") else None
         for network in map(str, options.items("network")):

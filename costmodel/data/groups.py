@@ -17,7 +17,7 @@ from collectors.schema import SCHEMA
 from costmodel.data.reading import Dataset, scan
 from costmodel.data.schedules import recorded_schedule
 from costmodel.data.tally import Tally, row_hashes
-from costmodel.kernels.catalog import FAMILIES
+from costmodel.kernels.catalog import VERSIONS
 from costmodel.kernels.schedule import Schedule
 from costmodel.tasks import names
 from costmodel.tasks.operators import RecordedTask, Task
@@ -111,7 +111,7 @@ def load_groups(
 def recorded_task(name: str, dtype: str, sizes: str | None) -> Task:
     if names.is_operator_name(name):
         return names.task(name, dtype)
-    return RecordedTask(
+    return names.recorded_expression(name, dtype, sizes) or RecordedTask(
         label=name, dtype=dtype, sizes=tuple(json.loads(sizes).items()) if isinstance(sizes, str) else ()
     )
 
@@ -123,7 +123,7 @@ def recorded_device(spec: str) -> Device:
 
 def _current(records: pd.DataFrame) -> pd.DataFrame:
     """Drops the timings of code that our generators no longer make."""
-    current = records["family"].map({name: family.version for name, family in FAMILIES.items()})
+    current = records["family"].map(VERSIONS)
     stale = current.notna() & (current != records["family_version"])
     if stale.any():
         warnings.warn(

@@ -1,6 +1,7 @@
 """Programs from a user's table: a task, a family, and knob columns or a `schedule`."""
 
 from collections import defaultdict
+from functools import lru_cache
 from typing import Any
 
 import pandas as pd
@@ -9,13 +10,15 @@ from collectors.device import Device
 from collectors.errors import DatasetError
 from costmodel.data.groups import recorded_task
 from costmodel.data.schedules import recorded_schedule
-from costmodel.kernels import catalog
-from costmodel.kernels.cpu.blocking import ISAS
+from costmodel.kernels import catalog, chain
+from costmodel.kernels.cpu.sources import ISAS
+from costmodel.kernels.families import FAMILIES
 from costmodel.kernels.schedule import Knob, Schedule
 from costmodel.tasks import names
-from costmodel.tasks.operators import Operator, Task, TaskError
+from costmodel.tasks.errors import TaskError
+from costmodel.tasks.operators import Operator, Task
 
-SWITCHES = ("tma_store", "swap", "pack")  # the knobs that may be 0
+SWITCHES = ("tma_store", "swap", "pack", "axis", "keep", "items")  # the knobs that may be 0
 
 
 def programs_by_task(table: pd.DataFrame, device: Device) -> dict[Task, tuple[list[int], list[Schedule]]]:
@@ -25,7 +28,7 @@ def programs_by_task(table: pd.DataFrame, device: Device) -> dict[Task, tuple[li
         raise DatasetError(f"two columns are called {table.columns[table.columns.duplicated()][0]!r}")
     if missing := [name for name in ("task", "family") if name not in table]:
         raise DatasetError(f"the programs need a column {missing[0]!r}; they have {', '.join(table.columns)}")
-    knobs = {knob for family in catalog.FAMILIES.values() for knob in family.knobs}
+    knobs = {knob for family in FAMILIES.values() for knob in family.knobs}
     table = table[[name for name in table if name in knobs | {"task", "family", "dtype", "sizes", "schedule"}]]
     tasks: dict[tuple[Any, ...], Task] = {}
     programs: dict[Task, tuple[list[int], list[Schedule]]] = defaultdict(lambda: ([], []))
@@ -48,14 +51,22 @@ def _task(name: str, dtype: str | None, sizes: str | None) -> Task:
 def _schedule(row: dict[str, Any], task: Task, device: Device) -> Schedule:
     if not isinstance(task, Operator):
         return recorded_schedule(row["family"], row.get("schedule"))
-    family, offered = str(row["family"]).strip().lower(), [name for tier in catalog.TIERS[device.kind] for name in tier]
+    family, offered = str(row["family"]).strip().lower(), [n for n, f in FAMILIES.items() if f.kind == device.kind]
+    if family == chain.NAME:
+        if (schedule := Schedule.from_json(family, row.get("schedule") or "{}")) not in _space(task, device):
+            raise ValueError(f"a chain needs a `schedule` from the space of {task.name}, as records have")
+        return schedule
+    chain.parts(task, Schedule.of(family))
     if family not in offered:
         raise ValueError(f"{device.name} has no kernel family {row['family']!r}, only {', '.join(offered)}")
     # Knob columns win, since those are what a user edits in a table that has both.
     given = {**(Schedule.from_json(family, row["schedule"]) if row.get("schedule") else {}), **row}
-    return Schedule.of(
-        family, **{knob: _knob(family, knob, given.get(knob)) for knob in catalog.FAMILIES[family].knobs}
-    )
+    return Schedule.of(family, **{knob: _knob(family, knob, given.get(knob)) for knob in FAMILIES[family].knobs})
+
+
+@lru_cache(maxsize=16)
+def _space(task: Task, device: Device) -> frozenset[Schedule]:
+    return frozenset(catalog.space(task, device))
 
 
 def _knob(family: str, knob: str, value: Any) -> Knob:

@@ -1,16 +1,16 @@
 """A compiled program as a Python function of arrays."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
 
-from collectors.builder import Binary
+from collectors.builder import Executable
 from collectors.device import Target
-from collectors.program import Launch
 from costmodel.kernels.cpu.backend import CpuBackend
+from costmodel.kernels.freezing import split
 from costmodel.kernels.parameters import Parameter
 
 Library = Literal["numpy", "torch", "cupy"]
@@ -20,20 +20,18 @@ HOST_KIND = attrgetter("__class__", "shape", "dtype", "device")
 class Kernel:
     """Takes NumPy, torch or CuPy arrays, and returns the kind that it was given first. It tracks no gradients."""
 
-    def __init__(
-        self, name: str, parameters: Sequence[Parameter], binary: Binary, launch: Launch, target: Target
-    ) -> None:
-        self._name, self._target = name, target
+    def __init__(self, name: str, parameters: Sequence[Parameter], program: Executable, target: Target) -> None:
+        self._name, self._parameters, self._program, self._target = name, parameters, program, target
         self._given = [parameter for parameter in parameters if parameter.given]
         self._accepted: set[tuple[Any, ...]] = set()
         self._kind_of = HOST_KIND if target.device.kind == "cpu" else _gpu_kind
         self._backend: Any
         if target.device.kind == "cpu":
-            self._backend = CpuBackend(binary, launch, parameters)
+            self._backend = CpuBackend(program, parameters)
         else:
             from costmodel.kernels.cuda.backend import CudaBackend
 
-            self._backend = CudaBackend(binary, launch, parameters, target)
+            self._backend = CudaBackend(program, parameters, target)
 
     def __repr__(self) -> str:
         return f"<kernel {self._name} on {self._target.device.name}>"
@@ -54,6 +52,29 @@ class Kernel:
             self._accepted.add(kinds)
         results = self._backend.run(arrays)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def freeze(self, *arrays: Any) -> Callable[..., Any]:
+        """Takes the frozen inputs, which must not change afterwards, and returns a function of the others.
+
+        Whatever depends on them alone, such as packing weights, is done now.
+        """
+        if not any(parameter.frozen for parameter in self._given):
+            raise TypeError(f"{self._name} has no frozen inputs; name them in `frozen`, or end its name in -frozen")
+        first, rest = (Kernel(self._name, *part, self._target) for part in split(self._parameters, self._program))
+        prepared = first(*arrays)
+        slots, prepared = iter(arrays), prepared if isinstance(prepared, tuple) else (prepared,)
+        template = [next(slots) if parameter.frozen else None for parameter in self._given] + list(prepared)
+        open_slots = [at for at, parameter in enumerate(self._given) if not parameter.frozen]
+
+        def frozen(*others: Any) -> Any:
+            if len(others) != len(open_slots):
+                raise TypeError(f"{self._name} has {len(open_slots)} inputs that are not frozen, but got {len(others)}")
+            given = template.copy()
+            for at, array in zip(open_slots, others, strict=True):
+                given[at] = array
+            return rest(*given)
+
+        return frozen
 
     def _check(self, parameter: Parameter, array: Any) -> None:
         library, name = library_of(array), parameter.name

@@ -1,6 +1,5 @@
 """The one way in to the families: a task's space, programs, plans and test data on a device."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -9,26 +8,21 @@ import numpy as np
 from collectors.device import Device
 from collectors.program import Program
 from collectors.records import ProgramId
-from collectors.workload import Workload
-from costmodel.kernels.cpu.dot import Dot
-from costmodel.kernels.cpu.outer import Outer
-from costmodel.kernels.cuda.mma import Mma
-from costmodel.kernels.cuda.simt import Simt
-from costmodel.kernels.cuda.wgmma import Wgmma
+from collectors.workload import Workload, dtype_of
+from costmodel.kernels import chain
 from costmodel.kernels.custom import CustomTask
-from costmodel.kernels.family import Family
+from costmodel.kernels.families import FAMILIES, stage_space
+from costmodel.kernels.lowering.fusion import fusions
 from costmodel.kernels.parameters import Parameter
 from costmodel.kernels.plan import Plan, knob_plan
-from costmodel.kernels.schedule import Schedule, knob_columns
+from costmodel.kernels.schedule import Schedule, by_form
 from costmodel.kernels.traces.planning import trace_plan
 from costmodel.kernels.traces.trace import Trace
 from costmodel.kernels.workloads import operator_workload
-from costmodel.tasks.operators import Operator, Task, TaskError
+from costmodel.tasks.errors import TaskError
+from costmodel.tasks.operators import Operator, Task
 
-FAMILIES: dict[str, Family] = {family.name: family for family in (Mma(), Wgmma(), Simt(), Outer(), Dot())}
-# The first tier that can run a task gives its space: CUDA cores are no match for tensor cores.
-TIERS = {"cuda": (("mma", "wgmma"), ("simt",)), "cpu": (("outer", "dot"),)}
-RUN_TIME_KNOBS = frozenset({"splits", "mc", "nc", "kc", "pack", "threads", "column_threads"})
+VERSIONS = {name: family.version for name, family in FAMILIES.items()} | {chain.NAME: chain.VERSION}
 DEFAULT_DTYPE = {"cuda": "float16", "cpu": "float32"}
 
 SomeTask = TypeVar("SomeTask", bound=Task)
@@ -38,30 +32,37 @@ def on_device(task: SomeTask, device: Device) -> SomeTask:
     """The task with its dtype settled."""
     if isinstance(task, Operator) and device.kind == "cpu" and task.dtype not in (None, "float32"):
         raise TaskError(f"CPU kernels are float32, so {task.name} cannot run in {task.dtype} on {device.name}")
-    return task.with_dtype(task.dtype or DEFAULT_DTYPE[device.kind])
+    return task if task.dtype else task.with_dtype(DEFAULT_DTYPE[device.kind])
 
 
 def space(task: Task, device: Device) -> list[Schedule]:
     if isinstance(task, CustomTask):
         return task.kernel.space(task, device)
-    if isinstance(task, Operator):
-        for tier in TIERS[device.kind]:
-            if schedules := [schedule for name in tier for schedule in FAMILIES[name].space(task, device)]:
-                return schedules
-    raise TaskError(f"no kernel family can run {task.name} in {task.dtype} on {device.name}")
+    schedules: list[Schedule] = []
+    for number, stages in enumerate(fusions(task) if isinstance(task, Operator) else ()):
+        assert isinstance(task, Operator)
+        schedules += stage_space(stages[0], device) if len(stages) == 1 else chain.space(task, number, device)
+    if not schedules:
+        raise TaskError(f"no kernel family can run {task.name} in {task.dtype} on {device.name}")
+    return schedules
 
 
 def program(task: Task, schedule: Schedule, device: Device) -> Program:
-    return _family(task, schedule).program(task, schedule, device)
+    if isinstance(task, CustomTask):
+        return task.kernel.program(task, schedule, device)
+    assert isinstance(task, Operator)
+    return chain.program(task, schedule, device)
 
 
 def program_id(task: Task, schedule: Schedule) -> ProgramId:
-    return ProgramId(schedule.family, _family(task, schedule).version, schedule.json)
+    version = task.kernel.version if isinstance(task, CustomTask) else VERSIONS[schedule.family]
+    return ProgramId(schedule.family, version, schedule.json)
 
 
 def kernel_of(schedule: Schedule) -> Schedule:
     """Only the knobs that are compiled in. Schedules that agree in them share a binary."""
-    return Schedule(schedule.family, tuple(knob for knob in schedule.knobs if knob[0] not in RUN_TIME_KNOBS))
+    compiled = FAMILIES[schedule.family].compiled if schedule.family in FAMILIES else schedule
+    return Schedule(schedule.family, tuple(knob for knob in schedule.knobs if knob[0] in compiled))
 
 
 def workload(task: Task, device: Device) -> Workload:
@@ -76,26 +77,23 @@ def parameters(task: Task) -> list[Parameter]:
     if isinstance(task, CustomTask):
         return [parameter for parameter in task.signature if parameter.role != "scalar"]
     assert isinstance(task, Operator)
-    dtype = np.dtype(task.dtype)
-    inputs = [Parameter(name, "input", dtype, shape) for name, shape in task.input_shapes.items()]
+    dtype = dtype_of(task.dtype)
+    inputs = [
+        Parameter(name, "input", dtype, shape, frozen=at in task.frozen)
+        for at, (name, shape) in enumerate(task.input_shapes.items())
+    ]
     return [*inputs, Parameter("y", "output", dtype, task.output_shape)]
 
 
 def plans(task: Task, schedules: Sequence[Schedule], device: Device) -> Iterator[tuple[str, np.ndarray, Plan]]:
     """The schedules in sets that differ only in numbers: each set's family, positions and plan."""
-    positions = defaultdict(list)
-    for position, schedule in enumerate(schedules):
-        positions[schedule.form].append(position)
-    for (family, *_), rows in positions.items():
-        knobs = knob_columns([schedules[row] for row in rows])
+    for family, rows, knobs in by_form(schedules):
         if isinstance(first := schedules[rows[0]], Trace):
-            plan = trace_plan(task, first, knobs, device)
+            yield family, rows, trace_plan(task, first, knobs, device)
         elif isinstance(task, Operator) and family in FAMILIES:
-            plan = FAMILIES[family].plan(task, knobs, device)
+            yield family, rows, FAMILIES[family].plan(chain.parts(task, first)[0][0], knobs, device)
+        elif isinstance(task, Operator) and family == chain.NAME:
+            for same in (knobs["fusion"] == number for number in np.unique(knobs["fusion"])):
+                yield family, rows[same], chain.plan(task, {k: column[same] for k, column in knobs.items()}, device)
         else:
-            plan = knob_plan(knobs)
-        yield family, np.array(rows), plan
-
-
-def _family(task: Task, schedule: Schedule) -> Family:
-    return task.kernel if isinstance(task, CustomTask) else FAMILIES[schedule.family]
+            yield family, rows, knob_plan(knobs)

@@ -21,10 +21,10 @@ from costmodel.kernels.cuda.grid import architecture
 from costmodel.kernels.family import defines
 from costmodel.kernels.knob_grid import KnobGrid
 from costmodel.kernels.parameters import C_TYPES, InOut, Output, Parameter, buffer_of, parameter_of
-from costmodel.kernels.plan import Plan, knob_plan
-from costmodel.kernels.schedule import Knob, Knobs, Schedule
+from costmodel.kernels.schedule import Knob, Schedule
 from costmodel.kernels.workloads import MOST_LAUNCHES, require_memory, tolerance
-from costmodel.tasks.operators import RecordedTask, TaskError
+from costmodel.tasks.errors import TaskError
+from costmodel.tasks.operators import RecordedTask
 
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
@@ -112,9 +112,6 @@ class CustomKernel:
             raise TaskError(f"{task.name} needs a grid of {grid}, past CUDA's limit of {LARGEST_GRID}; fold it into x")
         return legal
 
-    def plan(self, task: "CustomTask", knobs: Knobs, device: Device) -> Plan:
-        return knob_plan(knobs)
-
     def program(self, task: "CustomTask", schedule: Schedule, device: Device) -> Program:
         buffers = itertools.count()
         arguments: tuple[Argument, ...] = tuple(
@@ -123,7 +120,7 @@ class CustomKernel:
         )
         text = f"{defines(schedule, spell=str)}#line 1\n{self.source}\n"
         if self.language == "c":
-            return Program(
+            return Program.of(
                 Source("c", text + self._entry(task), tuple(self.options), "costmodel_entry"), Launch(arguments)
             )
         assert self.grid and self.block
@@ -133,7 +130,7 @@ class CustomKernel:
             block=_dimensions(_apply(self.block, task, schedule)),
             shared_bytes=int(_apply(self.shared_bytes, task, schedule)) if self.shared_bytes else 0,
         )
-        return Program(Source("cuda", text, (architecture(device), *self.options), self.name), launch)
+        return Program.of(Source("cuda", text, (architecture(device), *self.options), self.name), launch)
 
     def workload(self, task: "CustomTask", device: Device) -> Workload:
         arrays = [parameter for parameter in task.signature if parameter.role != "scalar"]

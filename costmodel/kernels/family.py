@@ -1,15 +1,21 @@
 """What every kernel family provides."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from collectors.device import Device
 from collectors.program import Program
+from costmodel.kernels.lowering.contraction import Contraction
+from costmodel.kernels.lowering.row_wise import RowWise
+from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Plan
 from costmodel.kernels.schedule import Knobs, Schedule
-from costmodel.tasks.operators import Conv2d, Operator
+from costmodel.tasks.errors import TaskError
+
+INCLUDE = re.compile(r'#include "(.+)"\n')
 
 
 class Family(Protocol):
@@ -21,26 +27,44 @@ class Family(Protocol):
         """Stored in records. It changes whenever an existing schedule would give other code."""
 
     @property
+    def kind(self) -> str:
+        """Of device."""
+
+    @property
     def knobs(self) -> Collection[str]: ...
 
-    def space(self, task: Any, device: Device) -> list[Schedule]:
-        """Every legal schedule, slow ones too. Empty if the family cannot run the task there."""
+    @property
+    def compiled(self) -> Collection[str]:
+        """The knobs that change the binary. The others are run-time arguments."""
 
-    def plan(self, task: Any, knobs: Knobs, device: Device) -> Plan: ...
+    def space(self, stage: Stage, device: Device) -> list[Schedule]:
+        """Every legal schedule, slow ones too. Empty if the family cannot run the stage there."""
 
-    def program(self, task: Any, schedule: Schedule, device: Device) -> Program: ...
+    def plan(self, stage: Stage, knobs: Knobs, device: Device) -> Plan: ...
+
+    def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
+        """Its pointers number the stage's tensors."""
 
 
 @cache
 def device_code(*names: str) -> str:
-    return "".join((Path(__file__).parent / name).read_text() for name in names)
+    """The files' text, with what they include in place, so that a source is whole and its cache key covers it all."""
+    paths = [Path(__file__).parent / name for name in names]
+    return "".join(
+        INCLUDE.sub(lambda line, path=path: path.with_name(line[1]).read_text(), path.read_text()) for path in paths
+    )  # type: ignore[misc]
 
 
-def image_fields(task: Operator | None) -> list[int]:
-    """H, W, C, P, Q, S, stride and pad, as every family's `Problem` lists them."""
-    if not isinstance(task, Conv2d):
-        return [0] * 8
-    return [task.height, task.width, task.channels, *task.output_shape[1:3], task.filter, task.stride, task.padding]
+def product_of(stage: Stage) -> Contraction:
+    if not stage.contraction:
+        raise TaskError("this family needs a sum of products, which the task is not")
+    return stage.contraction
+
+
+def row_wise_of(stage: Stage) -> RowWise:
+    if not stage.row_wise:
+        raise TaskError("this family needs reductions along rows, which the task does not have")
+    return stage.row_wise
 
 
 def defines(values: Mapping[str, object], spell: Callable[[str], str] = str.upper) -> str:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from collectors.workload import DTYPES, Buffer, expected_dtype
-from costmodel.tasks.operators import TaskError
+from costmodel.tasks.errors import TaskError
 
 C_TYPES = {
     "float32": "float", "float64": "double", "int8": "signed char", "uint8": "unsigned char", "int32": "int",
@@ -37,6 +37,7 @@ class Parameter:
     dtype: np.dtype
     shape: tuple[int, ...] = ()
     raw: bytes = b""  # a scalar's value
+    frozen: bool = False
 
     @property
     def given(self) -> bool:

@@ -1,6 +1,7 @@
 """A schedule: a kernel family and a value for each of its knobs."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -10,6 +11,8 @@ import numpy as np
 
 Knob = int | float | str
 Knobs = Mapping[str, Any]  # a value for each knob, or an array of them for many schedules at once
+
+FIXED = "fixed"  # a knob that no space lists
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,14 @@ class Schedule(Mapping[str, Any]):
         """All that is not a number: the family, the knobs' names, and their values that are words."""
         return self.family, *(f"{name}={value}" if isinstance(value, str) else name for name, value in self.knobs)
 
+    @property
+    def fixed(self) -> bool:
+        """Whether its task's sizes are compiled in."""
+        return FIXED in self._values
+
+    def with_fixed_sizes(self) -> "Schedule":
+        return Schedule.of(self.family, **{**self._values, FIXED: 1})
+
     @cached_property
     def _values(self) -> dict[str, Knob]:
         return dict(self.knobs)
@@ -58,6 +69,15 @@ def as_knob(value: Any) -> Knob:
     if isinstance(value, int | np.integer | np.bool_):
         return int(value)
     return float(value) if isinstance(value, float | np.floating) and np.isfinite(value) else str(value)
+
+
+def by_form(schedules: Sequence[Schedule]) -> Iterator[tuple[str, np.ndarray, dict[str, np.ndarray]]]:
+    """The schedules in sets that differ only in numbers: each set's family, positions and knobs."""
+    positions = defaultdict(list)
+    for position, schedule in enumerate(schedules):
+        positions[schedule.form].append(position)
+    for (family, *_), rows in positions.items():
+        yield family, np.array(rows), knob_columns([schedules[row] for row in rows])
 
 
 def knob_columns(schedules: Sequence[Schedule]) -> dict[str, np.ndarray]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from collectors.device import Device
 from costmodel.data.groups import Group
-from costmodel.kernels.catalog import FAMILIES
+from costmodel.kernels.catalog import VERSIONS
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import Lowered
 from costmodel.models.interface import CostModel, Provenance, Run, fit_model
@@ -20,7 +20,7 @@ class Analytic(CostModel):
 
     kind = "analytic"
     provenance = Provenance(
-        id="analytic", families=sorted([*FAMILIES, "ansor", "metaschedule"]), note="The analytic model learns nothing."
+        id="analytic", families=sorted([*VERSIONS, "ansor", "metaschedule"]), note="The analytic model learns nothing."
     )
 
     def predict(self, task: Task, device: Device, schedules: Sequence[Schedule]) -> np.ndarray:

@@ -9,9 +9,10 @@ import pandas as pd
 from collectors.device import Device
 from costmodel.kernels import catalog
 from costmodel.kernels.cuda.costs import fma_lanes
+from costmodel.kernels.lowering.fusion import fusions
 from costmodel.kernels.plan import Column, Loop, Operation, Plan, Storage
 from costmodel.kernels.schedule import Schedule
-from costmodel.tasks.operators import Conv2d, Operator, RecordedTask, Task
+from costmodel.tasks.operators import Operator, RecordedTask, Task
 
 SMALLEST_SHARE = 2.0**-8
 DEVICE_FACTS = ("units", "clock_mhz", "near_bytes", "l2_bytes", "memory_gb_s")
@@ -112,7 +113,9 @@ def _operation_values(operation: Operation, plan: Plan) -> Values:
 def _setting(task: Task, device: Device) -> dict[str, Column]:
     sizes: dict[str, float] = dict(task.sizes) if isinstance(task, RecordedTask) else {}
     if isinstance(task, Operator):
-        window = (task.filter, task.stride) if isinstance(task, Conv2d) else (0, 0)
+        stage = max(fusions(task)[0], key=lambda stage: stage.weight)
+        image = stage.contraction.x.image if stage.contraction else None
+        window = (image.filter, image.stride) if image else (0, 0)
         sizes = dict(zip(("m", "n", "k", "filter", "stride"), (*task.mnk, *window), strict=True))
         sizes |= {"item_bytes": task.item_bytes, "intensity": task.flops / sum(task.tensor_bytes)}
     facts = {name: getattr(device, name) for name in DEVICE_FACTS}

@@ -16,7 +16,8 @@ from costmodel.search.knobs import KnobSearch
 from costmodel.search.method import Method
 from costmodel.search.runners import open_runner, task_on
 from costmodel.search.strategies import Latencies, Strategy
-from costmodel.tasks.operators import Task, TaskError
+from costmodel.tasks.errors import TaskError
+from costmodel.tasks.operators import Task
 
 
 class Search:

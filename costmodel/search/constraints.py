@@ -12,13 +12,14 @@ from costmodel.kernels.cuda.costs import L2_BYTES_PER_CYCLE, LOAD_LATENCY_CYCLES
 from costmodel.kernels.plan import Plan
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import Lowered
-from costmodel.tasks.operators import Operator, Task, TaskError
+from costmodel.tasks.errors import TaskError
+from costmodel.tasks.operators import Operator, Product, Task
 
 KEPT_SHARE = 0.05
 LINE_BYTES = 128
 WGMMA_ROWS = 64
 VARIANT_HANDICAP = 0.1  # in log time, for each better variant of the same tile: the estimate tells tiles apart poorly
-TILE_FACTS = ("family", "bm", "bn", "splits", "resident", "swap", "mr", "nv", "nr", "column_threads")
+TILE_FACTS = ("family", "bm", "bn", "splits", "resident", "swap", "tile", "mr", "nv", "nr", "column_threads")
 IN_FLIGHT_BYTES = 0.75 * LOAD_LATENCY_CYCLES * SM_BYTES_PER_CYCLE
 
 
@@ -101,7 +102,7 @@ def constrained(task: Task, device: Device, schedules: Sequence[Schedule]) -> Co
     programs = pd.concat(_facts(plan, task, device).set_axis(rows).assign(family=name) for name, rows, plan in parts)
     programs = programs.reindex(columns=list(dict.fromkeys([*programs, *TILE_FACTS, "tma_store", "cluster", "stages"])))
     reasons, left = np.full(len(schedules), "", object), programs
-    for rule in RULES[device.kind]:
+    for rule in RULES[device.kind] if isinstance(task, Product) else (WAVE_FILL, ROOFLINE):
         if not (broken := rule.breaks(programs).loc[left.index]).all():
             reasons[left.index[broken]], left = f"{rule.name}: {rule.reason}", left[~broken]
     left = left.sort_values(["time_us", "stages"], ascending=[True, False])
@@ -123,6 +124,8 @@ def _facts(plan: Plan, task: Operator, device: Device) -> pd.DataFrame:
         "time_us": plan.time_us,
         "units": device.units,
     }
+    if not isinstance(task, Product):
+        return pd.DataFrame(facts)
     axes = ("parallel_rows", "parallel_columns") if device.kind == "cuda" else ("row_tiles", "column_tiles")
     facts["fill"] = facts[f"{axes[0]}_fill"] * facts[f"{axes[1]}_fill"]
     if device.kind == "cuda":

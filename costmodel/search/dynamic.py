@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from collectors.builder import Binary, Builder
+from collectors.builder import Builder, Executable
 from collectors.device import Device
 from collectors.measurement import Status
 from collectors.program import Source
@@ -21,7 +21,8 @@ from costmodel.search.loop import FIRST_ATTEMPTS, TuningError
 from costmodel.search.portfolio import choose_portfolio
 from costmodel.search.runners import open_runner
 from costmodel.tasks import names
-from costmodel.tasks.operators import Operator, TaskError
+from costmodel.tasks.errors import TaskError
+from costmodel.tasks.operators import Operator
 
 REMEMBERED_SHAPES = 1024
 
@@ -43,7 +44,8 @@ class DynamicKernel:
         self._operator, self._window = operator, f"s{stride}" + ("" if padding is None else f"p{padding}")
         self._device, self._target = device, find_targets(device)[0]
         self._model = usual_model(self._target.device) if model is None else model
-        self._checked: dict[Source, Binary] = {}
+        self._checked: set[tuple[Source, ...]] = set()
+        self._builder = Builder()
         self._lock, self._kernel = threading.Lock(), lru_cache(REMEMBERED_SHAPES)(self._choose)
 
     def __call__(self, x: Any, w: Any) -> Any:
@@ -59,13 +61,14 @@ class DynamicKernel:
         with self._lock:
             for at in np.argsort(predicted_us)[:FIRST_ATTEMPTS]:
                 program = catalog.program(task, schedules[at], device)
-                if program.source not in self._checked:
+                if program.sources not in self._checked:
                     with open_runner(self._device) as runner:
                         if runner.measure(task, [schedules[at]])[0].status is not Status.OK:
                             continue
-                    self._checked[program.source] = Builder().require(program.source)
-                binary = self._checked[program.source]
-                return Kernel(task.name, catalog.parameters(task), binary, program.launch, self._target)
+                    self._checked.add(program.sources)
+                (executable,) = self._builder.link([program])
+                assert isinstance(executable, Executable)
+                return Kernel(task.name, catalog.parameters(task), executable, self._target)
         raise TuningError(f"none of the first {FIRST_ATTEMPTS} programs of {task.name} works on {device.name}")
 
     def _task(self, x: Sequence[int], w: Sequence[int], dtype: Any) -> Operator:

@@ -15,23 +15,30 @@ from costmodel.search.kept import FORMAT
 from costmodel.search.loop import TuningError
 
 RESULT_FILE = "result.json"
-SOURCE_FILES = {"c": "kernel.c", "cuda": "kernel.cu"}
-EXPORTED = ("format", "task", "dtype", "device", "replayed", "language", "entry", "options", "parameters", "launch")
+EXTENSIONS = {"c": "c", "cuda": "cu"}
+EXPORTED = ("format", "task", "dtype", "device", "replayed", "language", "parameters", "steps")
+
+
+def source_files(program: Program) -> dict[Source, str]:
+    return {s: f"kernel{at + 1 if at else ''}.{EXTENSIONS[s.language]}" for at, s in enumerate(program.sources)}
 
 
 def describe(program: Program, parameters: Sequence[Parameter]) -> dict[str, Any]:
-    """All that it takes to build and launch a source, as JSON."""
-    arguments = [
-        {"kind": type(a).__name__, **({"raw": a.raw.hex()} if isinstance(a, Value) else asdict(a))}
-        for a in program.launch.arguments
-    ]
+    """All that it takes to build and launch a program, as JSON."""
+    files = source_files(program)
+    steps = []
+    for step in program.steps:
+        arguments = [
+            {"kind": type(a).__name__, **({"raw": a.raw.hex()} if isinstance(a, Value) else asdict(a))}
+            for a in step.launch.arguments
+        ]
+        built = {"source": files[step.source], "entry": step.source.entry, "options": step.source.options}
+        steps.append({**built, **asdict(step.launch), "arguments": arguments})
     return {
-        "source": SOURCE_FILES[program.source.language],
-        "language": program.source.language,
-        "entry": program.source.entry,
-        "options": program.source.options,
+        "source": steps[0]["source"],
+        "language": program.sources[0].language,
         "parameters": [{"name": p.name, "role": p.role, "dtype": p.dtype.name, "shape": p.shape} for p in parameters],
-        "launch": {**asdict(program.launch), "arguments": arguments},
+        "steps": steps,
     }
 
 
@@ -42,20 +49,21 @@ def export(saved: Path, out: Path) -> None:
         if result["format"] != FORMAT:
             raise ValueError(f"it has format {result['format']}, and this release reads {FORMAT}; upgrade costmodel")
         about = {name: result[name] for name in EXPORTED}
-        text = (saved / SOURCE_FILES[about["language"]]).read_text(encoding="utf-8")
+        steps = {Path(step["source"]).name: step for step in about["steps"]}
+        texts = {name: (saved / name).read_text(encoding="utf-8") for name in steps}
     except KeyError as missing:
         raise TuningError(f"{saved / RESULT_FILE} has no {missing}, so there is no kernel to export") from None
     except (OSError, ValueError, TypeError) as error:
         raise TuningError(f"cannot read the result in {saved}: {error}") from None
     copies = {"launcher.py": Path(__file__).parent / f"launchers/{'cpu' if about['language'] == 'c' else 'cuda'}.py"}
-    if about["language"] == "cuda":
-        copies["kernel.cubin"] = Path(
-            Builder().require(Source("cuda", text, tuple(about["options"]), about["entry"])).path
-        )
-    if any(argument["kind"] == "TensorMap" for argument in about["launch"]["arguments"]):
+    for name, step in steps.items() if about["language"] == "cuda" else ():
+        binary = Builder().require(Source("cuda", texts[name], tuple(step["options"]), step["entry"]))
+        copies[f"{Path(name).stem}.cubin"] = Path(binary.path)
+    if any(argument["kind"] == "TensorMap" for step in about["steps"] for argument in step["arguments"]):
         copies["tensor_map.py"] = Path(collectors.__file__).parent / "cuda/tensor_map.py"
     for name, original in copies.items():
         with replacing(out / name) as temporary:
             temporary.write_bytes(original.read_bytes())
-    write_text(out / SOURCE_FILES[about["language"]], text)
+    for name, text in texts.items():
+        write_text(out / name, text)
     write_text(out / "kernel.json", json.dumps(about, indent=1) + "\n")

@@ -123,16 +123,20 @@ def choose_winner(task: Task, trials: Sequence[Trial], runner: Runner) -> Trial:
         if runner.replayed or len(trials) == 1:
             return ranked[0]
         finalists = [t.schedule for t in ranked[:count] if _latency_us(t) <= CLOSE * _latency_us(ranked[0])]
-        results = runner.measure(task, finalists * rounds)
-        again = [Trial(schedule, pooled(results[at :: len(finalists)])) for at, schedule in enumerate(finalists)]
-        if sound := [trial for trial in again if trial.status is Status.OK]:
-            return min(sound, key=_latency_us)
+        if winner := fastest_in_turns(task, finalists, runner, rounds):
+            return winner
         ranked = ranked[len(finalists) :]
     failures = Counter(trial.status.value for trial in trials if trial.status is not Status.OK)
     example = next((trial.measurement.message for trial in trials if trial.measurement.message), "none passed twice")
     raise TuningError(
         f"none of {len(trials)} programs of {task.name} works ({dict(failures)}); for instance: {example}"
     )
+
+
+def fastest_in_turns(task: Task, schedules: list[Schedule], runner: Runner, rounds: int = 3) -> Trial | None:
+    results = runner.measure(task, schedules * rounds)
+    trials = [Trial(schedule, pooled(results[at :: len(schedules)])) for at, schedule in enumerate(schedules)]
+    return min((trial for trial in trials if trial.status is Status.OK), key=_latency_us, default=None)
 
 
 def _latency_us(trial: Trial) -> float:

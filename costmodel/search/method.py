@@ -22,7 +22,8 @@ from costmodel.search.knobs import KnobSearch
 from costmodel.search.loop import USUAL_TRIALS
 from costmodel.search.runners import Runner
 from costmodel.search.strategies import POOL, GuidedSearch, ListedSearch, RankedSearch, Strategy
-from costmodel.tasks.operators import Operator, Task, TaskError
+from costmodel.tasks.errors import TaskError
+from costmodel.tasks.operators import Operator, Task
 
 SEARCHES = ("guided", "evolution", "ranked", "moses", "finetune", "random")
 SPACES = ("whole", "constrained")
@@ -49,7 +50,7 @@ class Method:
     def space_of(self, task: Task, runner: Runner) -> Space:
         candidates, limit = runner.candidates(task), self.workspace_bytes
         if limit is not None and isinstance(task, Operator):
-            needs = [catalog.program(task, schedule, runner.device).launch.workspace_bytes for schedule in candidates]
+            needs = [catalog.program(task, schedule, runner.device).workspace_bytes for schedule in candidates]
             if min(needs) > limit:
                 raise TaskError(f"{task.name} needs a workspace of {min(needs):,} bytes, and the limit is {limit:,}")
             candidates = [schedule for schedule, need in zip(candidates, needs, strict=True) if need <= limit]

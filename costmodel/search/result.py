@@ -9,7 +9,7 @@ from collectors.program import Program
 from costmodel.kernels import catalog
 from costmodel.kernels.callable import Kernel
 from costmodel.kernels.schedule import Schedule
-from costmodel.search.exporting import RESULT_FILE, describe, export
+from costmodel.search.exporting import RESULT_FILE, describe, export, source_files
 from costmodel.search.kept import FORMAT, trial_to_json
 from costmodel.search.loop import Trial, TuningError
 from costmodel.tasks.operators import Task
@@ -35,9 +35,12 @@ class TuneResult:
 
     @property
     def source(self) -> str:
+        """A task that runs as several kernels has their sources one after another."""
         if self._program is None:
             raise TuningError(f"{self.task.name} is known only from records, so it has no source")
-        return self._program.source.text
+        sources = self._program.sources
+        titled = (f"// ======== {name} ========\n{s.text}" for s, name in source_files(self._program).items())
+        return sources[0].text if len(sources) == 1 else "\n".join(titled)
 
     @property
     def kernel(self) -> Kernel:
@@ -53,6 +56,7 @@ class TuneResult:
         summary = {
             "format": FORMAT,
             "task": self.task.name,
+            "sizes": json.loads(self.task.recorded_sizes or "null"),
             "dtype": self.task.dtype,
             "device": self.device,
             "family": self.schedule.family,
@@ -68,7 +72,8 @@ class TuneResult:
         if self._program:
             summary["family_version"] = catalog.program_id(self.task, self.schedule).family_version
             summary |= describe(self._program, catalog.parameters(self.task))
-            write_text(Path(folder) / str(summary["source"]), self.source)
+            for source, name in source_files(self._program).items():
+                write_text(Path(folder) / name, source.text)
         write_text(Path(folder) / RESULT_FILE, json.dumps(summary, indent=1) + "\n")
 
     def export(self, folder: Path | str) -> None:

@@ -17,7 +17,8 @@ from costmodel.data.replay import ReplayRunner
 from costmodel.kernels import catalog
 from costmodel.kernels.schedule import Schedule
 from costmodel.tasks import names
-from costmodel.tasks.operators import Task, TaskError
+from costmodel.tasks.errors import TaskError
+from costmodel.tasks.operators import Task
 
 KEPT_WORKLOAD_BYTES = 1 << 30  # a shared budget comes back to a task, whose reference may have taken seconds
 IDLE_S = 20

@@ -1,6 +1,5 @@
 """Which of a task's programs a collection job measures."""
 
-import json
 import zlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -16,7 +15,8 @@ from costmodel.kernels import catalog
 from costmodel.kernels.custom import CustomTask
 from costmodel.kernels.knob_grid import MOST_LISTED
 from costmodel.kernels.schedule import Schedule
-from costmodel.tasks.operators import RecordedTask, Task, TaskError
+from costmodel.tasks.errors import TaskError
+from costmodel.tasks.operators import Task
 
 if TYPE_CHECKING:
     from costmodel.models.interface import CostModel
@@ -53,7 +53,7 @@ class SampledTask:
             task=self.task.name,
             dtype=self.task.dtype,
             network=self.network,
-            sizes=json.dumps(dict(self.task.sizes)) if isinstance(self.task, RecordedTask) else None,
+            sizes=self.task.recorded_sizes,
             sampling="exhaustive" if self.programs is None else "model" if self.model else "uniform",
         )
 

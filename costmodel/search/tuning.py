@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from collectors.builder import Binary
+from collectors.builder import Executable
 from collectors.collector import Settings
 from collectors.measurement import CacheMode, Status
 from collectors.progress import Progress, silent
@@ -21,12 +21,21 @@ from costmodel.kernels.schedule import Schedule
 from costmodel.models.registry import ModelLike
 from costmodel.search.evolution import Space
 from costmodel.search.kept import Outcome, forget, keep, recall
-from costmodel.search.loop import USUAL_TRIALS, Budget, Pursuit, TuningError, choose_winner, run_search
+from costmodel.search.loop import (
+    USUAL_TRIALS,
+    Budget,
+    Pursuit,
+    TuningError,
+    choose_winner,
+    fastest_in_turns,
+    run_search,
+)
 from costmodel.search.method import Method
 from costmodel.search.result import TuneResult
 from costmodel.search.runners import LiveRunner, Runner, open_runner, task_on
+from costmodel.tasks.errors import TaskError
 from costmodel.tasks.networks import network_tasks
-from costmodel.tasks.operators import Operator, Task, TaskError
+from costmodel.tasks.operators import Operator, Task
 
 
 def tune(
@@ -43,6 +52,7 @@ def tune(
     seed: int = 0,
     cache: str = "cold",
     reuse: bool = True,
+    specialize: bool = False,
     dataset: Dataset | None = None,
     progress: Progress = silent,
 ) -> TuneResult:
@@ -51,10 +61,11 @@ def tune(
     Without either it makes 32 trials. `trials=0` takes the model's first pick, which is still checked. `model` is a
     shipped model's name, a saved one's folder or a `CostModel`. `device` is the local GPU, else the CPU; the name of a
     recorded device, such as "h100", replays its records, from `dataset` if that is given. A kept result answers a
-    budget no larger than its own, unless `reuse` is off.
+    budget no larger than its own, unless `reuse` is off. `specialize` also builds the winner with its sizes as
+    constants, and returns that if it measures faster.
     """
     method = Method(model=model, draft=draft, search=search, space=space, workspace_bytes=workspace_bytes, seed=seed)
-    tuner = Tuner(Budget.of(trials, seconds), method, reuse)
+    tuner = Tuner(Budget.of(trials, seconds), method, reuse, specialize)
     with open_runner(str(device), Settings(cache=CacheMode(cache)), dataset) as runner:
         return tuner.tune(task, runner, progress)
 
@@ -67,6 +78,7 @@ def tune_network(
     device: str = "auto",
     cache: str = "cold",
     reuse: bool = True,
+    specialize: bool = False,
     dataset: Dataset | None = None,
     progress: Progress = silent,
     **method: Any,
@@ -77,7 +89,7 @@ def tune_network(
     """
     listed = network_tasks(tasks) if isinstance(tasks, str) else tasks
     counts = Counter(listed)
-    tuner = Tuner(Budget.of(trials, seconds, len(counts)), Method(**method), reuse)
+    tuner = Tuner(Budget.of(trials, seconds, len(counts)), Method(**method), reuse, specialize)
     with open_runner(str(device), Settings(cache=CacheMode(cache)), dataset) as runner:
         return tuner.tune_together(counts, runner, progress)
 
@@ -87,6 +99,7 @@ class Tuner:
     budget: Budget
     method: Method = field(default_factory=Method)
     reuse: bool = True
+    specialize: bool = False
 
     def tune(self, task: Task | str, runner: Runner, progress: Progress = silent) -> TuneResult:
         return self.tune_together({task: 1}, runner, progress)[0]
@@ -104,7 +117,10 @@ class Tuner:
         if len(kept) == len(weights) and (
             spent.trials >= self.budget.trials or spent.seconds + 1e-6 >= self.budget.seconds
         ):
-            return [_result(task, outcome, runner, reused=True) for task, outcome in kept.items()]
+            return [
+                _result(task, self._finished(task, outcome, runner), runner, reused=True)
+                for task, outcome in kept.items()
+            ]
         earlier = {task: list(kept[task].history) if task in kept else [] for task in weights}
         usual = USUAL_TRIALS if self.budget.trials == math.inf else int(self.budget.trials / len(weights))
         pursuits = [
@@ -124,8 +140,16 @@ class Tuner:
                 outcome = Outcome(history, winner, max(len(history), math.ceil(trials)), max(share_s, seconds))
             if task in keys:
                 keep(keys[task], outcome)
-            results.append(_result(task, outcome, runner, reused=unchanged))
+            results.append(_result(task, self._finished(task, outcome, runner), runner, reused=unchanged))
         return results
+
+    def _finished(self, task: Task, outcome: Outcome, runner: Runner) -> Outcome:
+        if not self.specialize:
+            return outcome
+        if runner.replayed or not isinstance(task, Operator):
+            raise TaskError("specialize needs one of our operators or an expression, and a device to measure it on")
+        rivals = [outcome.winner.schedule, outcome.winner.schedule.with_fixed_sizes()]
+        return replace(outcome, winner=fastest_in_turns(task, rivals, runner) or outcome.winner)
 
 
 def _weights(counts: Mapping[Any, float], runner: Runner) -> dict[Task, float]:
@@ -176,11 +200,11 @@ def _checked_kernel(task: Task, schedule: Schedule, runner: LiveRunner) -> Kerne
         catalog.parameters(task),
         runner.workload(task),
     )
-    (binary,) = runner.collector.build([program])
-    assert isinstance(binary, Binary)
+    (executable,) = runner.collector.build([program])
+    assert isinstance(executable, Executable)
     pairs = list(zip(parameters, workload.buffers, strict=True))
     with runner.collector.exclusive():
-        kernel = Kernel(task.name, parameters, binary, program.launch, runner.collector.target)
+        kernel = Kernel(task.name, parameters, executable, runner.collector.target)
         results = kernel(*(np.array(b.initial, copy=p.written or None).reshape(p.shape) for p, b in pairs if p.given))
     written = [buffer for parameter, buffer in pairs if parameter.written]
     error = max(map(relative_error, results if isinstance(results, tuple) else [results], written))

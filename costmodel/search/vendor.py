@@ -19,7 +19,7 @@ from collectors.workload import Workload, relative_error
 from costmodel.kernels import catalog
 from costmodel.search.loop import TuningError
 from costmodel.search.result import TuneResult
-from costmodel.tasks.operators import Conv2d, Operator
+from costmodel.tasks.operators import Conv2d, Product
 
 OURS = "costmodel"
 # A library's threads spin for a while after a call, and would slow the next one's turn. Each runs this long untimed.
@@ -33,7 +33,7 @@ Turn = Callable[[], float]
 def compare(result: TuneResult, target: Target, rounds: int = 7) -> dict[str, float]:
     """The median microseconds of our kernel, under `OURS`, and of each library."""
     task = result.task
-    assert isinstance(task, Operator)
+    assert isinstance(task, Product)
     with (
         locked(target.lock_path),
         threadpool_limits(target.device.units if target.device.kind == "cpu" else None),
@@ -50,14 +50,14 @@ def speed_up(times_us: Mapping[str, float]) -> float:
     return min(time_us for name, time_us in times_us.items() if name != OURS) / times_us[OURS]
 
 
-def with_torch(task: Operator, x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+def with_torch(task: Product, x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     if not isinstance(task, Conv2d):
         return torch.nn.functional.linear(x, w)
     image, filters = x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2)  # channels last, without a copy
     return torch.nn.functional.conv2d(image, filters, stride=task.stride, padding=task.padding).permute(0, 2, 3, 1)
 
 
-def with_numpy(task: Operator, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+def with_numpy(task: Product, x: np.ndarray, w: np.ndarray) -> np.ndarray:
     """NumPy has no convolution, so it gets the usual im2col and product."""
     m, n, k = task.mnk
     if isinstance(task, Conv2d):
@@ -68,7 +68,7 @@ def with_numpy(task: Operator, x: np.ndarray, w: np.ndarray) -> np.ndarray:
     return x.reshape(m, k) @ w.reshape(n, k).T
 
 
-def _cpu_turns(task: Operator, kernel: Callable[..., Any], workload: Workload, target: Target) -> dict[str, Turn]:
+def _cpu_turns(task: Product, kernel: Callable[..., Any], workload: Workload, target: Target) -> dict[str, Turn]:
     """Each is called as a user would call it, so every call packs its operands and allocates its result."""
     x, w = (np.asarray(buffer.initial) for buffer in workload.buffers[:2])
     calls: dict[str, Callable[[], Any]] = {
@@ -94,7 +94,7 @@ def _call_for(call: Callable[[], Any], seconds: float, fewest: int) -> list[floa
     return times_us
 
 
-def _gpu_turns(task: Operator, kernel: Callable[..., Any], workload: Workload, target: Target) -> dict[str, Turn]:
+def _gpu_turns(task: Product, kernel: Callable[..., Any], workload: Workload, target: Target) -> dict[str, Turn]:
     """By the collector's method: a graph of launches, each on its own tensors, with L2 emptied before each replay."""
     import cupy as cp
 

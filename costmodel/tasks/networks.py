@@ -7,7 +7,8 @@ import difflib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from costmodel.tasks.operators import Conv2d, Linear, Operator, TaskError
+from costmodel.tasks.errors import TaskError
+from costmodel.tasks.operators import Conv2d, Linear, Operator
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,22 @@
-"""The built-in operators. Each is a product of an [M,K] operand and transposed [N,K] weights."""
+"""Tasks, and the two operators that most layers are: `linear` and `conv2d`."""
 
+import json
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-DTYPES = ("float16", "float32")
-LARGEST_SIZE = 2**31 - 2**16  # kernels hold sizes in 32 bits, and round them up to whole tiles
+from costmodel.tasks.affine import volume
+from costmodel.tasks.errors import TaskError
+from costmodel.tasks.formula import Formula, Reduce, Shape, walk
+from costmodel.tasks.parsing import LARGEST_SIZE, parse
+from costmodel.tasks.printing import canonical
+from costmodel.tasks.reference import evaluate
 
-
-class TaskError(ValueError):
-    """A task is misspelt, impossible, or not supported on the device."""
+ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +31,11 @@ class Task(ABC):
     @abstractmethod
     def extents(self) -> tuple[int, ...]:
         """The sizes by which tasks are near or far."""
+
+    @property
+    def recorded_sizes(self) -> str | None:
+        """What a record needs besides the name to say what the task is, as JSON."""
+        return None
 
     def with_dtype(self, dtype: str | None) -> Self:
         return replace(self, dtype=dtype)
@@ -50,32 +59,58 @@ class RecordedTask(Task):
     def extents(self) -> tuple[int, ...]:
         return tuple(size for _, size in self.sizes)
 
+    @property
+    def recorded_sizes(self) -> str:
+        return json.dumps(dict(self.sizes))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Operator(Task):
+    """A task that has a formula, from which its kernels are generated."""
+
     def __post_init__(self) -> None:
-        if self.dtype is not None and self.dtype not in DTYPES:
-            raise TaskError(f"dtype {self.dtype!r} is not supported; use {' or '.join(DTYPES)}")
-        for field in fields(self):
-            least = 0 if field.name == "padding" else 1
-            if field.name != "dtype" and not least <= (size := getattr(self, field.name)) <= LARGEST_SIZE:
-                raise TaskError(f"{self.name}: {field.name} is {size}, but must be from {least} to {LARGEST_SIZE:,}")
+        if self.dtype is not None and self.dtype not in ITEM_BYTES:
+            raise TaskError(f"dtype {self.dtype!r} is not supported; use one of {', '.join(ITEM_BYTES)}")
 
     @property
     @abstractmethod
-    def mnk(self) -> tuple[int, int, int]: ...
+    def formula(self) -> Formula:
+        """In its canonical spelling."""
 
     @property
     @abstractmethod
-    def input_shapes(self) -> dict[str, tuple[int, ...]]: ...
+    def input_shapes(self) -> dict[str, Shape]:
+        """As the caller sees them. The formula may divide an axis further."""
 
     @property
-    @abstractmethod
-    def output_shape(self) -> tuple[int, ...]: ...
+    def output_shape(self) -> Shape:
+        return self.formula.output.shape
 
-    @abstractmethod
-    def reference(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+    @property
+    def frozen(self) -> frozenset[int]:
+        """The positions of the inputs that stay the same from call to call."""
+        return frozenset()
+
+    def reference(self, *inputs: np.ndarray) -> np.ndarray:
         """The result in float64, by NumPy: it shares no code with the generated kernels."""
+        shaped = [np.reshape(array, shape) for array, (_, shape) in zip(inputs, self.formula.inputs, strict=True)]
+        return evaluate(self.formula, shaped).reshape(self.output_shape)
+
+    @cached_property
+    def work(self) -> list[tuple[int, int, int]]:
+        """The rows, columns and terms of each statement and each reduction."""
+        work = []
+        for statement in self.formula.statements:
+            reductions = [part for part in walk(statement.value) if isinstance(part, Reduce)]
+            for free, terms in [(r.free, volume(r.indices)) for r in reductions] or [(frozenset(statement.indices), 1)]:
+                columns = next((index.extent for index in reversed(statement.indices) if index in free), 1)
+                work.append((volume(free) // columns, columns, terms))
+        return work
+
+    @property
+    def mnk(self) -> tuple[int, int, int]:
+        """Of its largest part."""
+        return max(self.work, key=math.prod)
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -83,20 +118,45 @@ class Operator(Task):
 
     @property
     def flops(self) -> int:
-        return 2 * math.prod(self.mnk)
+        """Two for each term of a reduction, and one for each value of any other statement."""
+        return sum(rows * columns * terms * min(terms, 2) for rows, columns, terms in self.work)
 
     @property
     def item_bytes(self) -> int:
-        return 2 if self.dtype == "float16" else 4
+        return ITEM_BYTES[self.dtype or "float32"]
 
     @property
     def tensor_bytes(self) -> tuple[int, ...]:
-        """Of x, w and the output."""
+        """Of each input, and of the output."""
         return tuple(self.item_bytes * math.prod(shape) for shape in (*self.input_shapes.values(), self.output_shape))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Linear(Operator):
+class Product(Operator):
+    """Of an [M,K] operand and transposed [N,K] weights. Its sizes are its fields."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for field in fields(self):
+            least = 0 if field.name == "padding" else 1
+            if field.name != "dtype" and not least <= (size := getattr(self, field.name)) <= LARGEST_SIZE:
+                raise TaskError(f"{self.name}: {field.name} is {size}, but must be from {least} to {LARGEST_SIZE:,}")
+
+    @property
+    @abstractmethod
+    def text(self) -> str: ...
+
+    @cached_property
+    def formula(self) -> Formula:
+        return canonical(parse(self.text, {**self.input_shapes, "y": self.output_shape}))
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.mnk)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear(Product):
     m: int
     n: int
     k: int
@@ -110,19 +170,20 @@ class Linear(Operator):
         return self.m, self.n, self.k
 
     @property
-    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+    def input_shapes(self) -> dict[str, Shape]:
         return {"x": (self.m, self.k), "w": (self.n, self.k)}
 
     @property
-    def output_shape(self) -> tuple[int, ...]:
+    def output_shape(self) -> Shape:
         return self.m, self.n
 
-    def reference(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-        return x.astype(np.float64) @ w.astype(np.float64).T
+    @property
+    def text(self) -> str:
+        return "y[i,j] = sum(x[i,k] * w[j,k])"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conv2d(Operator):
+class Conv2d(Product):
     batch: int
     height: int
     width: int
@@ -153,25 +214,20 @@ class Conv2d(Operator):
         return math.prod(self.output_shape[:3]), self.outputs, self.filter**2 * self.channels
 
     @property
-    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+    def input_shapes(self) -> dict[str, Shape]:
         return {
             "x": (self.batch, self.height, self.width, self.channels),
             "w": (self.outputs, self.filter, self.filter, self.channels),
         }
 
     @property
-    def output_shape(self) -> tuple[int, ...]:
+    def output_shape(self) -> Shape:
         rows, columns = (
             (side + 2 * self.padding - self.filter) // self.stride + 1 for side in (self.height, self.width)
         )
         return self.batch, rows, columns, self.outputs
 
-    def reference(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-        margin, step = (self.padding, self.padding), self.stride
-        padded = np.pad(x.astype(np.float64), ((0, 0), margin, margin, (0, 0)))
-        _, rows, columns, _ = self.output_shape
-        result = np.zeros(self.mnk[:2])
-        for r, s in np.ndindex(self.filter, self.filter):
-            taps = padded[:, r : r + rows * step : step, s : s + columns * step : step]
-            result += taps.reshape(-1, self.channels) @ w[:, r, s].astype(np.float64).T
-        return result.reshape(self.output_shape)
+    @property
+    def text(self) -> str:
+        stride, padding = self.stride, self.padding
+        return f"y[b,p,q,o] = sum(x[b,{stride}*p+r-{padding},{stride}*q+s-{padding},c] * w[o,r,s,c], r={self.filter}, s={self.filter})"

@@ -6,13 +6,13 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from costmodel.tasks.operators import TaskError
+from costmodel.tasks.errors import TaskError
 
 LARGEST_FILE_BYTES = 8 << 20
 SEPARATORS = ",;\t|"
 TASK_HEADINGS = ("task", "tasks", "taskname", "name")
 GROUPED_NUMBER = re.compile(r"[1-9][0-9]{0,2}[.,'\s][0-9]{3}([.,'\s][0-9]{3})*")
-COMMENT = re.compile(r"#(\s|$|linear-|conv2d-)")  # not "#1" or a spreadsheet's "#REF!"
+COMMENT = re.compile(r"#(\s|$|[a-z0-9]+-b?[0-9])")  # not "#1" or a spreadsheet's "#REF!"
 TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.IGNORECASE)
 WHOLE_NUMBER = re.compile(r"([0-9]+)([.,]0{1,2})?")
 

@@ -123,7 +123,7 @@ def test_only_cold_replays_empty_the_cache_and_change_tensors(cpu, cache, copies
     bench.load(Workload(buffers=buffers, tolerance=0, launches=4), cache)
     task = support.doubling([""])
     program = catalog.program(task, catalog.space(task, cpu.device)[0], cpu.device)
-    bench.select(Builder().require(program.source), program.launch)
+    bench.select(*Builder().link([program]))
     evicted = []
     bench._harness = SimpleNamespace(replay_us=lambda *arguments: evicted.append(arguments[4]) or 1.0)
     bench.replay(3)

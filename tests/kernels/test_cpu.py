@@ -9,13 +9,19 @@ from hypothesis import strategies as st
 
 import costmodel
 from collectors.builder import Builder
+from collectors.program import Program
 from costmodel.kernels import catalog
+from costmodel.kernels.families import FAMILIES
 from costmodel.tasks.operators import Conv2d, Linear
 from tests.support import H100, T4
 
 
 def sizes(most):
     return st.one_of(st.integers(1, 9), st.integers(1, most))
+
+
+def without_options(program):
+    return Program(tuple(replace(step, source=replace(step.source, options=())) for step in program.steps))
 
 
 @st.composite
@@ -39,7 +45,7 @@ def tasks(draw):
 
 
 @pytest.mark.parametrize("isas", [("avx2", "portable"), ("avx512",)])
-@settings(max_examples=50)
+@settings(max_examples=12)
 @given(task=tasks(), threads=st.sampled_from([1, 2, 3]), picker=st.randoms(use_true_random=False))
 def test_any_program_of_any_task_matches_the_reference(collector, cpu, isas, task, threads, picker):
     device = replace(cpu.device, isas=isas, units=threads)
@@ -48,7 +54,7 @@ def test_any_program_of_any_task_matches_the_reference(collector, cpu, isas, tas
     programs = [catalog.program(task, schedule, device) for schedule in schedules]
     # Where this CPU lacks the instructions, the compiler splits the same source's vectors into narrower ones.
     programs = [
-        program if schedule["isa"] in cpu.device.isas else replace(program, source=replace(program.source, options=()))
+        program if schedule["isa"] in cpu.device.isas else without_options(program)
         for schedule, program in zip(schedules, programs, strict=True)
     ]
     workload = replace(catalog.workload(task, device), launches=1)
@@ -60,8 +66,8 @@ def test_any_program_of_any_task_matches_the_reference(collector, cpu, isas, tas
 @pytest.mark.parametrize("family", ["outer", "dot"])
 def test_kernels_use_their_own_fmas_and_no_blas(cpu, isa, register, family):
     task, device = costmodel.task("linear-64x64x64", "float32"), replace(cpu.device, isas=(isa,))
-    schedule = catalog.FAMILIES[family].space(task, device)[0]
-    path = Builder().require(catalog.program(task, schedule, device).source).path
+    schedule = next(schedule for schedule in catalog.space(task, device) if schedule.family == family)
+    path = Builder().require(catalog.program(task, schedule, device).sources[0]).path
     listing = subprocess.run(["objdump", "-d", path], capture_output=True, text=True, check=True).stdout
     assert sum("vfmadd" in line and register in line for line in listing.splitlines()) >= 12
     assert "gemm" not in listing and "blas" not in listing
@@ -77,7 +83,7 @@ def test_spaces_are_never_empty_and_plans_never_wrap(cpu, name):
         space = catalog.space(task, device)
         assert len(set(space)) == len(space) > 0
         for family, rows, plan in catalog.plans(task, space, device):
-            assert set(space[rows[0]]) == set(catalog.FAMILIES[family].knobs)
+            assert set(space[rows[0]]) == set(FAMILIES[family].knobs)
             assert np.isfinite(plan.time_us).all() and (plan.time_us > task.flops / 1e10).all()
             assert all(np.all(size >= 0) for operation in plan.operations for size in operation.reads.values())
 

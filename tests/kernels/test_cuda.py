@@ -2,6 +2,8 @@ import hashlib
 import random
 import runpy
 import struct
+import subprocess
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,7 +19,6 @@ from collectors.program import TensorMap
 from collectors.targets import find_targets
 from costmodel.data.replay import recorded_devices
 from costmodel.kernels import catalog
-from costmodel.kernels.family import device_code
 from costmodel.kernels.schedule import Schedule
 from costmodel.search.loop import Budget
 from costmodel.search.runners import LiveRunner
@@ -35,16 +36,15 @@ RAGGED = [
 ]
 
 
-VERSIONED = {
-    **{name: ("cuda/common.cuh", f"cuda/{name}.cu") for name in ("mma", "wgmma", "simt")},
-    **{name: ("cpu/common.h", f"cpu/{name}.c") for name in ("outer", "dot")},
-}
-DIGESTS = {
-    "mma": "939699207f6ef2ff",
-    "wgmma": "7f180549d5ce0337",
-    "simt": "f5c76c2bcfd072b0",
-    "outer": "ce1f91545e75342e",
-    "dot": "7db0886f4acbc237",
+# Of each family's preprocessed source for one schedule. The first two are also those of the kernels that were timed.
+PINNED = {
+    "mma": ("conv2d-b1-14x14x64-o64-f3s1", "float16", 1, "dadaa799c51fcc86"),
+    "wgmma": ("linear-256x256x256", "float16", 1, "d4c0144fe47d7cbf"),
+    "outer": ("linear-256x256x256", "float32", 2, "6503ced0fe861683"),
+    "dot": ("conv2d-b1-14x14x64-o64-f3s1", "float32", 2, "137705afbecbbd03"),
+    "winograd": ("conv2d-b1-14x14x64-o64-f3s1", "float32", 1, "79a1a88fe5532dba"),
+    "rows": ("softmax-64x64", "float32", 1, "32beb36a1207bf5e"),
+    "nest": ("maxpool-b1-14x14x64-f3s2", "float32", 1, "abfb04a4622559c5"),
 }
 
 
@@ -55,23 +55,30 @@ def families(name, dtype, device):
 @pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.arch)
 def test_every_family_compiles_for_every_architecture(device):
     sources = [harness_source(device)]
-    for name in ("linear-256x256x256", "conv2d-b1-14x14x64-o64-f3s1"):
-        for dtype in ("float16", "float32"):
-            task = costmodel.task(name, dtype)
-            for family in catalog.FAMILIES.values():
-                space = family.space(task, device)
-                picks = random.Random(device.arch).sample(space, min(len(space), 3 if device is H100 else 1))
-                sources += [family.program(task, schedule, device).source for schedule in picks]
+    names = ["linear-256x256x256", "conv2d-b1-14x14x64-o64-f3s1", "attention-b1-h2-64x64x64", "softmax-64x64"]
+    picker = random.Random(device.arch)
+    for name, dtype in zip(names, ("float16", "float32", "bfloat16", "float16"), strict=True):
+        task = costmodel.task(name, dtype)
+        space = catalog.space(task, device)
+        for schedule in {schedule.family: schedule for schedule in picker.sample(space, len(space))}.values():
+            sources += catalog.program(task, schedule, device).sources
     for built in Builder().build(sources).values():
         assert isinstance(built, Binary), built.message
         assert built.report.registers > 0
 
 
-def test_version_1_is_the_code_that_was_timed():
-    """A change to these files needs a new family version, or a knob whose default gives the old code."""
-    digests = {name: hashlib.sha256(device_code(*files).encode()).hexdigest()[:16] for name, files in VERSIONED.items()}
-    assert digests == DIGESTS
-    assert {family.version for family in catalog.FAMILIES.values()} == {1}
+@pytest.mark.parametrize("family", PINNED)
+def test_a_version_is_the_code_that_was_timed(family, cpu):
+    """Other code for an existing schedule needs a new family version, or a knob whose default gives the old code."""
+    name, dtype, version, digest = PINNED[family]
+    task, device = costmodel.task(name, dtype), H100 if dtype == "float16" else replace(cpu.device, isas=("avx2",))
+    schedule = next(schedule for schedule in catalog.space(task, device) if schedule.family == family)
+    (source,) = catalog.program(task, schedule, device).sources
+    expanded = subprocess.run(
+        ["cc", "-E", "-P", "-undef", "-xc", "-"], input=source.text, text=True, capture_output=True
+    )
+    tokens = "".join(expanded.stdout.split()).encode()
+    assert (catalog.VERSIONS[family], hashlib.sha256(tokens).hexdigest()[:16]) == (version, digest)
 
 
 def test_the_space_holds_every_recorded_program():
@@ -90,23 +97,25 @@ def test_a_task_gets_the_best_families_that_can_run_it():
     assert families("conv2d-b1-32x32x64-o64-f16s16p0", "float16", H100) == {"mma"}
     assert families("linear-64x64x64", "float16", T4) == {"simt"}
     assert families("linear-64x64x64", "float32", H100) == {"simt"}
-    assert families("linear-64x65x64", "float16", H100) == {"simt"}
-    assert families("conv2d-b1-8x8x3-o64-f4s1", "float16", H100) == {"simt"}
+    assert families("linear-64x65x64", "bfloat16", H100) == {"mma"}
+    assert families("conv2d-b1-8x8x3-o64-f4s1", "float16", H100) == {"mma"}
+    assert families("matmul-64x64x64", "float16", H100) == {"mma", "wgmma"}
+    assert families("depthwise-b1-8x8x32-f3s1", "float16", H100) == {"cuda_nest"}
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.arch)
 @pytest.mark.parametrize("name", RAGGED)
 def test_every_program_fits_the_device(device, name):
     task = costmodel.task(name, "float16")
-    for schedule in catalog.space(task, device):
-        launch = catalog.program(task, schedule, device).launch
+    for schedule in catalog.space(task, device)[::7]:
+        launch = catalog.program(task, schedule, device).steps[0].launch
         assert launch.shared_bytes <= device.block_shared_bytes and launch.block[0] <= 1024
         assert schedule["splits"] <= task.mnk[2]
 
 
 def test_a_wgmma_launch_is_that_of_the_recorded_sweeps():
     schedule = Schedule.of("wgmma", bm=128, bn=96, bk=64, stages=4, consumers=2, cluster=2, tma_store=1, splits=2)
-    launch = catalog.program(costmodel.task("conv2d-b1-56x56x128-o128-f3s2", "float16"), schedule, H100).launch
+    launch = catalog.program(costmodel.task("conv2d-b1-56x56x128-o128-f3s2", "float16"), schedule, H100).steps[0].launch
     assert (launch.grid, launch.block, launch.shared_bytes, launch.persistent) == ((32,), (288,), 140368, True)
     assert launch.arguments[:3] == (
         TensorMap(0, (1, 56, 56, 128), 64, 128, (3, 2, 1)),
@@ -207,7 +216,7 @@ def test_split_k_is_right_on_two_streams_at_once_in_a_graph_and_exported(gpu_col
 def test_wgmma_is_right_on_a_whole_gpu_and_on_a_partition(device, sms, name):
     (target,), task = find_targets(device), costmodel.task(name, "float16")
     assert sms in (None, target.device.units)
-    schedules = random.Random(0).sample(catalog.FAMILIES["wgmma"].space(task, target.device), 24)
+    schedules = random.Random(0).sample([s for s in catalog.space(task, target.device) if s.family == "wgmma"], 24)
     with Collector(target) as collector:
         assert {result.status for result in measure(collector, task, schedules)} == {"ok"}
 

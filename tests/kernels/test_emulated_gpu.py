@@ -2,51 +2,30 @@
 
 import random
 import runpy
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import costmodel
-from collectors.builder import Builder
 from collectors.collector import Collector
-from collectors.device import Target
-from collectors.files import write_text
 from collectors.job import Job
+from collectors.program import Program
 from costmodel.kernels import catalog
 from costmodel.kernels.schedule import Schedule
 from costmodel.search.loop import Budget
 from costmodel.search.runners import LiveRunner
 from costmodel.search.sampling import SampledTask
 from costmodel.search.tuning import Tuner
-from tests.support import ROOT, T4, measure
+from tests.support import ROOT, T4, edited, emulated_target, measure
 
-TARGET = Target(device=replace(T4, units=1), hardware="emulated-0", driver="none")
+TARGET = emulated_target(T4)
 
 
 @pytest.fixture
-def emulated(monkeypatch):
-    folder = str(ROOT / "tests/emulated_gpu")
-    monkeypatch.setenv("PYTHONPATH", folder)
-    monkeypatch.syspath_prepend(folder)
-    build = Builder.build
-
-    def build_and_keep_sources(*arguments):
-        built = build(*arguments)
-        for source, binary in built.items():
-            write_text(Path(binary.path).with_suffix(".cu"), source.text)
-        return built
-
-    monkeypatch.setattr(Builder, "build", build_and_keep_sources)
-    users = ("cupy", "collectors.cuda.launcher", "collectors.cuda.memory", "costmodel.kernels.cuda.backend")
-    real = {name: sys.modules.pop(name) for name in users if name in sys.modules}
+def emulated(emulation):
     with Collector(TARGET) as collector:
         yield collector
-    for name in users:
-        sys.modules.pop(name, None)
-    sys.modules.update(real)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -76,9 +55,8 @@ def test_cuda_core_kernels_match_the_reference(emulated, names, dtype):
 def test_a_broken_kernel_fails_and_the_next_passes(emulated, right, wrong, status):
     task = costmodel.task("linear-9x9x40", "float32")
     program = catalog.program(task, catalog.space(task, T4)[0], T4)
-    assert right in program.source.text
-    broken = replace(program, source=replace(program.source, text=program.source.text.replace(right, wrong)))
-    refused = replace(program, launch=replace(program.launch, block=(2048,)))
+    (step,), broken = program.steps, edited(program, right, wrong)
+    refused = Program.of(step.source, replace(step.launch, block=(2048,)))
     results = emulated.measure(catalog.workload(task, T4), [program, broken, program, refused, program])
     assert [result.status for result in results] == ["ok", status, "ok", "launch_error", "ok"]
 
@@ -146,7 +124,6 @@ def test_two_gpus_share_a_job_and_measure_nothing_twice(emulated, tmp_path):
         runpy.run_path(str(ROOT / "examples/total.py"))["total"], knobs={"THREADS": [32], "PER_THREAD": [1, 4]}
     )
     assignments = [SampledTask(task=kernel.task(n=n)) for n in range(100, 110)]
-    measure(emulated, assignments[0].task)  # the stand-in's own compilation is not safe from two processes
     targets = [replace(TARGET, hardware=f"emulated-{i}", ordinal=i, driver=f"worker {i}") for i in range(2)]
     assert Job(assignments, targets, tmp_path).run().statuses == {"ok": 20}
     records = costmodel.read(tmp_path)

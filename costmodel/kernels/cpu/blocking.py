@@ -1,57 +1,42 @@
-"""What the CPU families share: instruction sets, threads, cache blocks and the launch."""
+"""What the CPU's product families share: threads, cache blocks and the launch."""
 
-import struct
-from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from collectors.device import Device
-from collectors.program import Launch, Pointer, Scratch, Source, Value
-from costmodel.kernels.family import defines, device_code, image_fields
+from collectors.program import Launch, Pointer, Program, Scratch, Step, Value
+from costmodel.kernels.cpu import sources
+from costmodel.kernels.lowering.contraction import Access
 from costmodel.kernels.plan import Column, Loop, ceil_div, round_up
-from costmodel.tasks.operators import Conv2d, Operator
+from costmodel.kernels.rendering.frame import Frame
+from costmodel.kernels.schedule import Knobs, Schedule
 
-
-class Isa(NamedTuple):
-    lanes: int
-    registers: int
-    options: tuple[str, ...]
-
-
-ISAS = {
-    "avx512": Isa(16, 32, ("-mavx512f", "-mavx2", "-mfma")),
-    "avx2": Isa(8, 16, ("-mavx2", "-mfma")),
-    "portable": Isa(4, 16, ()),
-}
 SHORTEST_SPAN = 48  # below this, reading a filter row in place costs more in short loops than the copy that it saves
 
 
-def isa_column(isa: Column, field: str) -> Column:
-    if isinstance(isa, str):
-        return getattr(ISAS[isa], field)
-    return sum(np.where(isa == name, getattr(facts, field), 0) for name, facts in ISAS.items())
-
-
-def is_image(task: Operator) -> bool:
-    """Whether x needs the im2col view. A dense 1x1 convolution is a plain product."""
-    return isinstance(task, Conv2d) and (task.filter, task.stride, task.padding) != (1, 1, 0)
-
-
-def thread_grids(device: Device, row_tiles: int, column_tiles: int) -> list[tuple[int, int]]:
-    """Each (threads, how many of them lie side by side) that leaves no thread without work."""
-    grids = [(1, 1)]
+def thread_grids(device: Device, batches: int, row_tiles: int, column_tiles: int) -> list[dict[str, int]]:
+    """Each way to lay out threads that leaves none without work."""
+    grids = [(1, 1, 1)]
     for threads in sorted({device.units, device.units // 2, device.units // 8} - {0, 1}):
-        fitting = [
-            (threads, across)
-            for across in range(1, threads + 1)
-            if threads % across == 0 and across <= column_tiles and threads // across <= row_tiles
-        ]
-        # Threads read least when their rectangles are near square; the extremes avoid repeating the packing.
-        squarest = sorted(fitting, key=lambda grid: row_tiles * grid[1] / threads + 3 * column_tiles / grid[1])
-        grids += sorted({*squarest[:2], *(fitting[:1] + fitting[-1:] if threads == device.units else [])})
-    return grids
+        divisors = [count for count in range(1, threads + 1) if threads % count == 0]
+        for deep in sorted({1, max(count for count in divisors if count <= batches)}):
+            each = threads // deep
+            fitting = [
+                across
+                for across in divisors
+                if each % across == 0 and across <= column_tiles and each // across <= row_tiles
+            ]
+            # Threads read least when their rectangles are near square; the extremes avoid repeating the packing.
+            squarest = sorted(fitting, key=lambda across: row_tiles * across / each + 3 * column_tiles / across)
+            chosen = {*squarest[:2], *(fitting[:1] + fitting[-1:] if threads == device.units else [])}
+            grids += [(threads, deep, across) for across in sorted(chosen)]
+    return [dict(zip(("threads", "batch_threads", "column_threads"), grid, strict=True)) for grid in grids]
+
+
+def row_threads(knobs: Knobs) -> Column:
+    return knobs["threads"] // (knobs["batch_threads"] * knobs["column_threads"])
 
 
 def useful_sizes(sizes: tuple[int, ...], extent: int) -> list[int]:
@@ -73,47 +58,77 @@ def balanced(extent: Column, limit: Column, tile: Column) -> Column:
 class Blocking:
     """The blocks that really run, for one schedule or an array of them. Plans and launches both read it."""
 
-    row_parts: Column
-    column_parts: Column
-    rows: Column  # of the busiest thread
+    sizes: tuple[Column, Column, Column, int]  # the rows of a and of b, K, and the batches
+    batches: Column  # of the busiest thread
+    rows: Column
     columns: Column
     mc: Column
     nc: Column
     kc: Column
     span: Column
     scratch_values: Column  # per thread
+    packed_values: Column = 0
 
-    def thread_loops(self) -> tuple[Loop, Loop]:
-        return Loop("parallel_rows", None, self.row_parts, self.rows), Loop(
-            "parallel_columns", "parallel_rows", self.column_parts, self.columns
+    def thread_loops(self, knobs: Knobs) -> tuple[Loop, ...]:
+        return (
+            Loop("batches", None, self.batches, knobs["batch_threads"]),
+            Loop("parallel_rows", "batches", row_threads(knobs), self.rows),
+            Loop("parallel_columns", "parallel_rows", knobs["column_threads"], self.columns),
         )
 
-    def k_blocks(self, task: Operator) -> Column:
-        return task.mnk[2] // self.span * ceil_div(self.span, self.kc)
+    @property
+    def k_blocks(self) -> Column:
+        return self.sizes[2] // self.span * ceil_div(self.span, self.kc)
 
 
-def depth_blocks(task: Operator, limit: Column) -> tuple[Column, Column]:
-    """(kc, span). Blocks that stay within a filter row can be read from the image in place."""
-    span: Column = task.mnk[2]
-    if isinstance(task, Conv2d) and (run := task.filter * task.channels) >= SHORTEST_SPAN:
-        span = np.where(limit < 2 * run, run, span)
+def depth_blocks(k: int, run: Column, limit: Column) -> tuple[Column, Column]:
+    """(kc, span). Blocks that stay within a run, such as a filter's row, can be read in place."""
+    span = np.where((run >= SHORTEST_SPAN) & (limit < 2 * run), run, k)
     return np.minimum(balanced(span, limit, 16), span), span
 
 
-def copy_stride(kc: Column) -> Column:
-    return round_up(kc, 16) + 16
+def run_in_place(access: Access) -> int:
+    return access.run if access.in_memory else 0
 
 
-@cache
-def source(file: str, isa: str, **knobs: int) -> Source:
-    text = defines({"lanes": ISAS[isa].lanes, **knobs}) + device_code("cpu/common.h", f"cpu/{file}")
-    return Source("c", text, ("-ffp-contract=fast", *ISAS[isa].options))
+def copy_stride(length: Column) -> Column:
+    return round_up(length, 16) + 16
 
 
-def launch(task: Operator, blocks: Blocking, pack: int) -> Launch:
-    image = image_fields(task if is_image(task) else None)
+def program(
+    frame: Frame,
+    generated: str,
+    files: Sequence[str],
+    knobs: Mapping[str, object],
+    schedule: Schedule,
+    blocks: Blocking,
+    packs: set[str],
+) -> Program:
+    """`packs` names the tensors that a first step packs, if there is one. It runs once if they are all frozen."""
     scratch_values = int(round_up(blocks.scratch_values, 16))
-    sizes = [blocks.mc, blocks.nc, blocks.kc, blocks.span, pack, blocks.row_parts, blocks.column_parts, scratch_values]
-    problem = struct.pack("19q", *task.mnk, *image, *map(int, sizes))
-    scratch = Scratch("blocks", 4 * scratch_values * int(blocks.row_parts * blocks.column_parts))
-    return Launch((Pointer(0), Pointer(1), Pointer(2), scratch, Value(problem)))
+    parts = schedule["batch_threads"], row_threads(schedule), schedule["column_threads"]
+    sizes = [
+        *blocks.sizes,
+        blocks.mc,
+        blocks.nc,
+        blocks.kc,
+        blocks.span,
+        schedule.get("pack", 0),
+        *parts,
+        scratch_values,
+    ]
+    problem, fixed = sources.problem(sizes, schedule.fixed)
+    source, tensors = sources.source(frame, generated, files, schedule["isa"], {**knobs, **fixed}), frame.stage.tensors
+    scratch = Scratch("blocks", 4 * scratch_values * schedule["threads"])
+    packed = Scratch("packed", 4 * int(blocks.packed_values), zeroed=False)
+    steps = [Step(source, Launch((problem, Value(b"\0"), scratch, packed, *frame.arguments())))]
+    if packs:
+        read = (
+            Value(b"") if isinstance(a, Pointer) and tensors[a.buffer].name not in packs else a
+            for a in frame.arguments()
+        )
+        once = all(tensor.frozen for tensor in tensors if tensor.name in packs)
+        steps.insert(
+            0, Step(source, Launch((problem, Value(b"\1"), replace(scratch, name="packing"), packed, *read), once=once))
+        )
+    return Program(tuple(steps))

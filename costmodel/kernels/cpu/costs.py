@@ -3,16 +3,21 @@
 import numpy as np
 
 from collectors.device import Device
-from costmodel.kernels.cpu.blocking import Blocking, is_image, isa_column
+from costmodel.kernels.cpu.blocking import Blocking
+from costmodel.kernels.cpu.sources import isa_column
+from costmodel.kernels.lowering.contraction import SUMS, Access, Contraction
+from costmodel.kernels.lowering.loops import loads
 from costmodel.kernels.plan import Column, ceil_div
 from costmodel.kernels.schedule import Knobs
-from costmodel.tasks.operators import Operator
+from costmodel.kernels.work import instructions, padded_share
 
 FMAS_PER_CYCLE = LOADS_PER_CYCLE = 2
+INSTRUCTIONS_PER_CYCLE = 2.5
 FMA_LATENCY_CYCLES = 4
 L2_BYTES_PER_CYCLE = 28
 FAR_BYTES_PER_CYCLE = 10  # one core, from L3 or memory
 FAR_LATENCY_BYTES = 256  # what each new run of addresses costs before the prefetcher follows it
+RUN_CYCLES = 15  # to find where a run starts
 CALL_US = 0.1
 FORK_US = 1.5
 
@@ -38,23 +43,39 @@ def start_us(knobs: Knobs) -> Column:
     return CALL_US + FORK_US * np.log2(knobs["threads"])
 
 
-def gathered_share(task: Operator, blocks: Blocking) -> Column:
-    """How much of an image must be copied even without `pack`: windows on its border, or across filter rows."""
-    if not is_image(task):
-        return 0.0
-    _, rows, columns, _ = task.output_shape
-    run = int(np.prod(task.input_shapes["w"][2:]))
-    return np.where(blocks.span == run, min(1.0, 1 / rows + 2 / columns) * (run < task.mnk[2]), 1.0)
+def value_cycles(access: Access, lanes: Column) -> Column:
+    """To compute or copy one value of an operand or an epilogue."""
+    per_vector = instructions(access.values, access.along[-1], lanes) / INSTRUCTIONS_PER_CYCLE + 0.5
+    return (per_vector * ceil_div(access.run, lanes) + RUN_CYCLES * (len(access.along) > 1)) / access.run
 
 
-def shared_facts(task: Operator, knobs: Knobs, blocks: Blocking, device: Device) -> dict[str, Column]:
-    lanes, k = isa_column(knobs["isa"], "lanes"), task.mnk[2]
+def copied_share(access: Access, span: Column) -> Column:
+    """How much of an operand must be copied even without `pack`: what is computed, on a border, or across runs."""
+    return np.where(span <= access.run, padded_share(*access.values), 1.0) if access.in_memory else 1.0
+
+
+def streams(product: Contraction) -> int:
+    """How many tensors of the output's size the epilogue touches."""
+    finish = product.finish
+    return (
+        sum(load is not SUMS and {finish.across[-1], finish.along[-1]} <= load.free for load in loads(*finish.values))
+        or 1
+    )
+
+
+def shared_facts(product: Contraction, knobs: Knobs, blocks: Blocking, device: Device) -> dict[str, Column]:
+    lanes, (rows, columns, k, batches) = isa_column(knobs["isa"], "lanes"), blocks.sizes
     return {
         "width_used": lanes / isa_column(device.isas[0], "lanes"),
         "units_used": knobs["threads"] / device.units,
-        "unit_fill": task.mnk[0] * task.mnk[1] / (1.0 * blocks.rows * blocks.columns * knobs["threads"]),
-        "gathered": gathered_share(task, blocks),
+        "unit_fill": 1.0
+        * batches
+        * rows
+        * columns
+        / (1.0 * blocks.batches * blocks.rows * blocks.columns * knobs["threads"]),
         "k_alignment": min(k & -k, 1024),  # rows a large power of two apart compete for the same cache sets
-        "n_alignment": min(task.mnk[1] & -task.mnk[1], 1024),
+        "n_alignment": min(product.mnk[1] & -product.mnk[1], 1024),
         "k_tail": 1 + k % lanes * ceil_div(k, blocks.span),
+        "streams": streams(product),
+        "packed": 1 + (blocks.packed_values > 0),
     }

@@ -1,135 +1,80 @@
-// Outer products: MR values of one operand are broadcast against NV vectors of the other, which is first transposed
-// into panels. Knobs: LANES MR NV SWAP. With SWAP, x is the one transposed and w is read in place, which suits a
-// small M; "rows" and "columns" then mean those of y's transpose.
-#define NR (NV * LANES)
+// Knobs: LANES MR NV SWAP. With SWAP, b is x and a is w, which is read in place: that suits a small M. The sums are then
+// the output's transpose. With PACKED, b is frozen and its panels are made in advance, each holding all of K.
 
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-typedef int quad_index __attribute__((vector_size(16)));
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (quad_index){__VA_ARGS__})
-#endif
-
-// to[k * stride + i] = rows[i][first + k], for four rows.
-INLINE void transpose(const float* const* rows, long first, long count, float* to, long stride) {
-  const float *r0 = rows[0] + first, *r1 = rows[1] + first, *r2 = rows[2] + first, *r3 = rows[3] + first;
-  long k = 0;
-  for (; k + 4 <= count; k += 4, to += 4 * stride) {
-    quad a = *(const quad*)(r0 + k), b = *(const quad*)(r1 + k), c = *(const quad*)(r2 + k), d = *(const quad*)(r3 + k);
-    quad ab_low = SHUFFLE(a, b, 0, 4, 1, 5), ab_high = SHUFFLE(a, b, 2, 6, 3, 7);
-    quad cd_low = SHUFFLE(c, d, 0, 4, 1, 5), cd_high = SHUFFLE(c, d, 2, 6, 3, 7);
-    *(quad*)to = SHUFFLE(ab_low, cd_low, 0, 1, 4, 5);
-    *(quad*)(to + stride) = SHUFFLE(ab_low, cd_low, 2, 3, 6, 7);
-    *(quad*)(to + 2 * stride) = SHUFFLE(ab_high, cd_high, 0, 1, 4, 5);
-    *(quad*)(to + 3 * stride) = SHUFFLE(ab_high, cd_high, 2, 3, 6, 7);
-  }
-  for (; k < count; k++, to += stride) *(quad*)to = (quad){r0[k], r1[k], r2[k], r3[k]};
+INLINE float* packed_panel(struct Job job, long j, long k) {
+  return job.packed + ((job.batch * ceil_div(job.p->N, NR) + j / NR) * job.p->K + k) * NR;
 }
 
-// Transposes 16 values of K at a time, so that whole cache lines are read and written.
-static void pack_panel(const float* const* rows, long count, long depth, float* panel) {
-  for (long k = 0; k < depth; k += 16)
-    for (long i = 0; i < count; i += 4) transpose(rows + i, k, least(16, depth - k), panel + k * NR + i, NR);
+static void prepare(struct Job job, long part, long parts) {
+  const struct Problem* p = job.p;
+  const struct Range columns = share(p->N, NR, part, parts);
+  for (long j = columns.begin; PACKED && j < columns.end; j += p->nc)
+    for (long k = 0; k < p->K; k += p->kc)
+      pack_panels(job.f, job.batch, j, least(p->nc, columns.end - j), k, least(p->kc, p->K - k), job.scratch,
+                  packed_panel(job, j, k), p->K * NR);
 }
 
-INLINE void step(const int rows, const int vectors, vec sums[MR][NV], const float* const* a, long k, const float* b) {
-  vec column[NV];
-  UNROLL for (int j = 0; j < vectors; j++) column[j] = AT(b + j * LANES);
-  UNROLL for (int i = 0; i < rows; i++) {
-    const vec value = a[i][k] - (vec){0};  // a broadcast
-    UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += value * column[j];
-  }
-}
-
-INLINE void multiply(const int rows, const int vectors, const float* const* a, const float* b, long depth, float* c,
-                     long stride, long accumulate) {
-  vec sums[MR][NV];
-  const float* row[MR];
-  UNROLL for (int i = 0; i < rows; i++) {
-    row[i] = a[i];
-    UNROLL for (int j = 0; j < vectors; j++) {
-      sums[i][j] = (vec){0};
-      __builtin_prefetch(c + i * stride + j * LANES + LANES - 1, 1);
+// 16 rows of the output at a time, so that whole cache lines are read.
+static void finish_transposed(struct Job job, long top, long height, long left, long width, const float* block,
+                              long stride, float* lines) {
+  const long apart = copy_stride(height);
+  for (long j = 0; j < width; j += 16) {
+    for (long i = 0; i < height; i += LANES) {
+      const float* rows[LANES];
+      for (long r = 0; r < LANES; r++) rows[r] = block + least(i + r, height - 1) * stride;
+      transpose(rows, j, least(16, width - j), lines + i, apart);
     }
-  }
-  long k = 0;
-  for (; k + 4 <= depth; k += 4, b += 4 * NR)
-    UNROLL for (int u = 0; u < 4; u++) step(rows, vectors, sums, row, k + u, b + u * NR);
-  for (; k < depth; k++, b += NR) step(rows, vectors, sums, row, k, b);
-  UNROLL for (int i = 0; i < rows; i++, c += stride)
-    UNROLL for (int j = 0; j < vectors; j++) {
-      if (accumulate) sums[i][j] += AT(c + j * LANES);
-      AT(c + j * LANES) = sums[i][j];
-    }
-}
-
-// Edge tiles get smaller micro-kernels: half the rows, or fewer vectors.
-static __attribute__((noinline)) void micro_kernel(long rows, long vectors, const float* const* a, const float* b,
-                                                   long depth, float* c, long stride, long accumulate) {
-  if (vectors == NV && rows > MR / 2) multiply(MR, NV, a, b, depth, c, stride, accumulate);
-  else if (rows <= MR / 2) multiply(MR / 2, NV, a, b, depth, c, stride, accumulate);
-  else if (vectors == 1) multiply(MR, 1, a, b, depth, c, stride, accumulate);
-  else if (NV > 3 && vectors == 2) multiply(MR, least(2, NV), a, b, depth, c, stride, accumulate);
-  else if (NV > 2) multiply(MR, NV - 1, a, b, depth, c, stride, accumulate);
-}
-
-INLINE void tile(long rows, long columns, const float* const* a, const float* b, long depth, float* c, long stride,
-                 long accumulate) {
-  if (SWAP || (rows == MR && columns == NR))  // with SWAP, c is padded to whole tiles
-    return micro_kernel(rows, ceil_div(columns, LANES), a, b, depth, c, stride, accumulate);
-  float edge[MR * NR];
-  micro_kernel(rows, ceil_div(columns, LANES), a, b, depth, edge, NR, 0);
-  for (long i = 0; i < rows; i++)
-    for (long j = 0; j < columns; j++) c[i * stride + j] = edge[i * NR + j] + (accumulate ? c[i * stride + j] : 0);
-}
-
-static void store_transposed(const float* block, long stride, long rows, long columns, float* y, long y_stride) {
-  for (long j = 0; j < columns; j += 16) {
-    const long count = least(16, columns - j);
-    long i = 0;
-    for (; i + 4 <= rows; i += 4) {
-      const float* from = block + i * stride;
-      const float* four[4] = {from, from + stride, from + 2 * stride, from + 3 * stride};
-      transpose(four, j, count, y + j * y_stride + i, y_stride);
-    }
-    for (; i < rows; i++)
-      for (long at = j; at < j + count; at++) y[at * y_stride + i] = block[i * stride + at];
+    finish_block(job.f, job.batch, left + j, least(16, width - j), top, height, lines, apart);
   }
 }
 
 // A block of panels (kc by nc) stays in L2 while each strip of MR rows, which stays in L1, passes over it.
-static void compute(struct Operand x, struct Operand w, float* y, float* scratch, const struct Problem* p, long row_part,
-                    long column_part) {
-  const struct Operand a = SWAP ? w : x, b = SWAP ? x : w;
-  const struct Range rows = share(a.rows, MR, row_part, p->row_parts);
-  const struct Range columns = share(b.rows, LANES, column_part, p->column_parts);
-  float *copies = scratch, *panels = copies + (MR + NR) * copy_stride(p), *block = panels + p->nc * p->kc;
-  const long stride = SWAP ? p->nc + 16 : p->N;
-  const float* found[MR + NR];
+static void compute(struct Job job) {
+  const Frame* f = job.f;
+  const struct Problem* p = job.p;
+  const struct Range rows = share(p->M, MR, job.row_part, p->row_parts);
+  const struct Range columns = share(p->N, PACKED ? NR : LANES, job.column_part, p->column_parts);
+  const long stride = p->nc + 16, batch = job.batch;
+  float *copies = job.scratch, *panels = copies + 16 * copy_stride(p->kc + p->nc + SWAP * p->mc);
+  float* block = panels + !PACKED * p->nc * p->kc;
+  const float* found[MR];
+  struct Tile tile = {.a = found, .stride = stride, .batch = batch};
 
   for (long j0 = columns.begin; j0 < columns.end; j0 += p->nc)
     for (long i0 = rows.begin; i0 < rows.end; i0 += p->mc) {
       const long width = least(p->nc, columns.end - j0), height = least(p->mc, rows.end - i0);
-      float* c = SWAP ? block : y + i0 * stride + j0;
       for (long k = 0, depth; k < p->K; k += depth) {
-        depth = block_depth(p, k);
-        if (i0 == rows.begin || depth < p->K)  // panels that hold all of K serve every block of rows
-          for (long j = 0; j < width; j += NR) {
-            find_rows(b, p, j0 + j, least(NR, width - j), NR, k, depth, 0, copies, found);
-            pack_panel(found, NR, depth, panels + j * depth);
-          }
-        for (long i = 0; i < height; i += MR) {
-          const long count = least(MR, height - i);
-          find_rows(a, p, i0 + i, count, MR, k, depth, p->pack, copies, found);
-          // The next strip is fetched a little before each tile, so that no burst of misses stalls the FMAs.
-          const long ahead = a.image ? 0 : least(MR, height - i - count), slice = ceil_div(depth, ceil_div(width, NR));
-          for (long j = 0, fetched = 0, due = slice; j < width; j += NR, due += slice) {
+        tile.depth = depth = block_depth(p, k), tile.accumulate = k;
+        const long last = k + depth == p->K, strips = ceil_div(height, MR), apart = (PACKED ? p->K : depth) * NR;
+        const long next_k = last ? 0 : k + depth, next_j = last && i0 + height == rows.end ? j0 + width : j0;
+        const float* b = PACKED ? packed_panel(job, j0, k) : panels;
+        if (!PACKED && (i0 == rows.begin || depth < p->K))  // panels that hold all of K serve every block of rows
+          pack_panels(f, batch, j0, width, k, depth, copies, panels, apart);
+        // Each tile fetches a little of the next block of b, and of the next strip, so that no burst of misses stalls it.
+        const long slice = ceil_div(depth, ceil_div(width, NR));
+        const char* next_block = PACKED ? (const char*)packed_panel(job, next_j, next_k) : 0;
+        tile.pace = PACKED ? least(64, ceil_div(16 * NR, strips)) : 16;
+        for (long i = 0, next_row = next_j; i < height; i += MR) {
+          const long valid = least(MR, height - i), ahead = A_CONTIGUOUS ? least(MR, height - i - valid) : 0;
+          float* c = block + (SWAP || depth < p->K ? i * stride : 0);
+          a_rows(f, batch, i0 + i, valid, MR, k, depth, p->pack, copies, found);
+          tile.top = i0 + i, tile.b = b;
+          for (long j = 0, fetched = 0, due = slice; j < width; j += NR, due += slice, tile.b += apart) {
             for (; fetched < least(due, depth); fetched += 16)
-              for (long r = 0; r < ahead; r++) __builtin_prefetch(a.data + (i0 + i + MR + r) * p->K + k + fetched, 0, 2);
-            tile(count, least(NR, width - j), found, panels + j * depth, depth, c + i * stride + j, stride, k);
+              for (long r = 0; r < ahead; r++) PREFETCH(a_address(f, batch, tile.top + MR + r, k, fetched));
+            tile.ahead = PACKED ? next_block + (tile.b - b) * 4 + i / MR * (depth / 4) * tile.pace
+                       : !B_TRANSPOSED && next_row < next_j + width ? b_address(f, batch, next_row++, next_k, 0)
+                                                                    : (const char*)tile.b;
+            const long across = least(NR, width - j), here = FINISH_IN_REGISTERS && last;
+            tile.c = c + j, tile.left = j0 + j, tile.finishing = here && valid == MR && across == NR ? f : 0;
+            for (long r = 0; !SWAP && last && r < MR; r++)
+              UNROLL for (int v = 0; v < NR; v += 16) prefetch_finish(f, batch, tile.top + r, tile.left, v + 15);
+            micro_kernel(valid, ceil_div(across, LANES), &tile);
+            if (here && !tile.finishing) finish_block(f, batch, tile.top, valid, tile.left, across, tile.c, stride);
           }
+          if (!SWAP && !FINISH_IN_REGISTERS && last) finish_block(f, batch, tile.top, valid, j0, width, c, stride);
         }
       }
-      if (SWAP) store_transposed(block, stride, height, width, y + j0 * p->N + i0, p->N);
+      if (SWAP) finish_transposed(job, i0, height, j0, width, block, stride, copies);
     }
 }

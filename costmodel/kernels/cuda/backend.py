@@ -8,11 +8,10 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
-from collectors.builder import Binary
+from collectors.builder import Executable
 from collectors.cuda.launcher import CudaLauncher
 from collectors.cuda.memory import fill, upload
 from collectors.device import Target
-from collectors.program import Launch
 from costmodel.kernels.callable import library_of
 from costmodel.kernels.parameters import Parameter
 
@@ -63,7 +62,8 @@ class TorchMemory:
 
     def dense(self, array: Any) -> Any:
         if isinstance(array, np.ndarray):
-            return self._torch.from_numpy(array.copy()).to(self._device)
+            raw = self._torch.from_numpy(np.array(array, order="C").reshape(-1).view(np.uint8))  # it may be bfloat16
+            return raw.to(self._device)
         if array.is_contiguous() and not array.is_neg() and array.data_ptr() % ALIGNMENT == 0:
             return array
         return array.detach().resolve_neg().clone(memory_format=self._torch.contiguous_format)
@@ -72,15 +72,15 @@ class TorchMemory:
         return array.data_ptr()
 
     def to_host(self, array: Any) -> np.ndarray:
-        return array.numpy(force=True)
+        return array.reshape(-1).view(self._torch.uint8).numpy(force=True)
 
 
 class CudaBackend:
-    def __init__(self, binary: Binary, launch: Launch, parameters: Sequence[Parameter], target: Target) -> None:
+    def __init__(self, program: Executable, parameters: Sequence[Parameter], target: Target) -> None:
         self._ordinal, self._parameters, self._cupy = target.ordinal, parameters, CupyMemory()
         with cp.cuda.Device(self._ordinal):
-            self._launcher = CudaLauncher(binary, launch, target)
-        self._needs = [scratch for scratch in self._launcher.scratch if scratch.size_bytes]
+            self._launchers = [CudaLauncher(binary, launch, target) for binary, launch in program.steps]
+        self._needs = list(dict.fromkeys(s for _, launch in program.steps for s in launch.scratch if s.size_bytes))
         self._workspaces: dict[tuple[Any, int], list[Any]] = {}  # split-K on two streams needs one each
         self._captured: list[Any] = []
         self._bound = lru_cache(KEPT_BINDINGS)(self._bind)
@@ -109,33 +109,33 @@ class CudaBackend:
                 written.append((parameter, original, dense[-1]))
         if self._needs:
             dense += self._workspace(memory, stream, capturing)
-        self._bound(stream, *map(memory.address, dense))()
+        for launch in self._bound(stream, *map(memory.address, dense)):
+            launch()
         results = []
         for parameter, original, array in written:
-            if isinstance(original, np.ndarray):
-                original[...] = memory.to_host(array).reshape(-1).view(parameter.dtype).reshape(parameter.shape)
-            elif original is not None and original is not array:
+            if isinstance(original, np.ndarray) or (original is None and libraries[:1] in ([], ["numpy"])):
+                array = memory.to_host(array).reshape(-1).view(parameter.dtype).reshape(parameter.shape)
+            if original is not None and original is not array:
                 original[...] = array
-            on_host = original is None and libraries[:1] in ([], ["numpy"])
-            results.append(memory.to_host(array) if on_host else array if original is None else original)
+            results.append(array if original is None else original)
         return results
 
     def _workspace(self, memory: CupyMemory | TorchMemory, stream: int, capturing: bool) -> list[Any]:
         """A graph gets its own, since it may be replayed on any stream, beside other graphs."""
         if not capturing and (memory, stream) in self._workspaces:
             return self._workspaces[memory, stream]
-        workspace = [memory.allocate((need.size_bytes,), np.dtype(np.uint8), True) for need in self._needs]
+        workspace = [memory.allocate((need.size_bytes,), np.dtype(np.uint8), need.zeroed) for need in self._needs]
         if not capturing:
             self._workspaces[memory, stream] = workspace
         elif memory is self._cupy:  # PyTorch keeps a graph's memory for it, and CuPy does not
             self._captured.append(workspace)
         return workspace
 
-    def _bind(self, stream: int, *addresses: int) -> Callable[[], None]:
+    def _bind(self, stream: int, *addresses: int) -> list[Callable[[], None]]:
         cp.cuda.Device(self._ordinal).use()  # a new thread has no context yet, and a TMA descriptor needs one
         scratch = dict(zip(self._needs, addresses[len(self._parameters) :], strict=True))
         external = cp.cuda.ExternalStream(stream, self._ordinal)
-        return self._launcher.bind(addresses, lambda need: scratch.get(need, 0), external)
+        return [launcher.bind(addresses, lambda need: scratch.get(need, 0), external) for launcher in self._launchers]
 
     @cached_property
     def _torch(self) -> TorchMemory:

@@ -6,9 +6,12 @@ import numpy as np
 
 from collectors.device import Device
 from costmodel.kernels.cuda.grid import Grid, contiguous_values
+from costmodel.kernels.family import product_of
+from costmodel.kernels.lowering.contraction import SUMS
+from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Loop, Operation, Plan, Storage, ceil_div, overlapped, round_up
 from costmodel.kernels.schedule import Knobs
-from costmodel.tasks.operators import Operator
+from costmodel.kernels.work import instructions
 
 # Dense float16 products with float32 sums, for each SM and cycle, from NVIDIA's peak figures.
 TENSOR_FLOPS = {80: 2048, 86: 512, 87: 2048, 89: 512, 90: 4096, 100: 8192, 120: 512}
@@ -60,18 +63,24 @@ def resident_blocks(block: Block, device: Device) -> Column:
     return np.clip(np.minimum(by_warps, by_shared), 1, MOST_RESIDENT_BLOCKS)
 
 
-def tiled_plan(task: Operator, knobs: Knobs, block: Block, device: Device) -> Plan:
-    (m, n, k), item, grid = map(float, task.mnk), task.item_bytes, Grid.of(task, knobs)
+def tiled_plan(stage: Stage, knobs: Knobs, block: Block, device: Device) -> Plan:
+    product = product_of(stage)
+    (m, n, k), item, grid = map(float, product.mnk), stage.item_bytes, Grid.of(product, knobs)
     bm, bn, bk, splits, cluster = knobs["bm"], knobs["bn"], knobs["bk"], knobs["splits"], knobs.get("cluster", 1)
-    x_bytes, w_bytes, y_bytes = map(float, task.tensor_bytes)
-    x_bytes = min(x_bytes, item * m * k)  # a strided convolution skips pixels
+    x_bytes, w_bytes = (
+        max(1.0, sum(stage.tensor(name).size_bytes for name in o.tensors)) for o in (product.x, product.w)
+    )
+    y_bytes = float(sum(t.size_bytes for t in stage.tensors if t.name not in product.x.tensors | product.w.tensors))
+    line_bytes, finish = item * k * grid.batches, product.finish
+    x_bytes = min(x_bytes, m * line_bytes)  # a strided convolution skips pixels
+    finishing = 0 if product.epilogue is SUMS else instructions(finish.values, finish.along[-1], 1)
 
     blocks, steps = 1.0 * grid.tiles * splits, ceil_div(grid.k_steps, splits)
     resident = resident_blocks(block, device)
     per_sm, waves = np.ceil(blocks / device.units), np.ceil(blocks / (resident * device.units))
     together, busy_sms = np.minimum(resident, per_sm), np.minimum(blocks, device.units)
     stage_bytes, tile_bytes = item * (bm + bn) * bk, 4.0 * bm * bn
-    x_loaded, w_loaded = item * m * k * grid.tiles_n, item * n * k * grid.tiles_m / cluster
+    x_loaded, w_loaded = m * line_bytes * grid.tiles_n, n * line_bytes * grid.tiles_m / cluster
     shared_read, parked = blocks * steps * block.shared_read_bytes, (splits > 1) * blocks * tile_bytes
     # Operands that do not fit in L2 come from DRAM again for each band of 8 tile rows.
     dram_bytes = (
@@ -88,7 +97,8 @@ def tiled_plan(task: Operator, knobs: Knobs, block: Block, device: Device) -> Pl
         "l2": np.maximum(per_sm * received / SM_BYTES_PER_CYCLE, (x_loaded + w_loaded) / L2_BYTES_PER_CYCLE),
         "latency": waves * LOAD_LATENCY_CYCLES * np.maximum(1, steps / (block.stages - 1)),
         "reduce": (splits > 1) * (SPLIT_CYCLES + (per_sm + splits) * tile_bytes / SM_BYTES_PER_CYCLE),
-        "store": waves * item * np.minimum(bm, m) * bn / (STORE_BYTES_PER_CYCLE * block.store_efficiency),
+        "store": waves * item * np.minimum(bm, m) * bn / (STORE_BYTES_PER_CYCLE * block.store_efficiency)
+        + per_sm * bm * bn * finishing / fma_lanes(device),
     }
     us = {name: count / device.clock_mhz for name, count in cycles.items()}
     us["dram"] = dram_bytes / (1e3 * device.memory_gb_s * DRAM_EFFICIENCY)
@@ -114,8 +124,8 @@ def tiled_plan(task: Operator, knobs: Knobs, block: Block, device: Device) -> Pl
             "x_share": x_loaded / (x_loaded + w_loaded),
             "padded_loads": blocks * steps * stage_bytes / (x_loaded + w_loaded * cluster),
             "register_share": block.registers * block.threads / REGISTERS_PER_SM,
-            "k_alignment": min(contiguous_values(task) & -contiguous_values(task), 256),
-            "n_alignment": min(task.mnk[1] & -task.mnk[1], 256),
+            "k_alignment": min(contiguous_values(product) & -contiguous_values(product), 256),
+            "n_alignment": min(product.mnk[1] & -product.mnk[1], 256),
         },
         loops=(
             Loop("parallel_rows", None, grid.tiles_m, bm, m / (grid.tiles_m * bm)),

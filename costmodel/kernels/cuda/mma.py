@@ -1,18 +1,17 @@
 """The `mma` family: a cp.async pipeline feeding mma.sync, for sm_80 and later."""
 
 import itertools
-from functools import cache
 
 import numpy as np
 
 from collectors.device import Device
-from collectors.program import Launch, Pointer, Program, Source
-from costmodel.kernels.cuda import costs
-from costmodel.kernels.cuda.grid import Grid, architecture, contiguous_values, trailing_arguments, with_splits
-from costmodel.kernels.family import defines, device_code
+from collectors.program import Launch, Pointer, Program
+from costmodel.kernels.cuda import costs, products
+from costmodel.kernels.cuda.grid import Grid, contiguous_values, with_splits
+from costmodel.kernels.family import device_code, product_of
+from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Plan
 from costmodel.kernels.schedule import Knobs, Schedule
-from costmodel.tasks.operators import Conv2d, Operator
 
 KERNELS = [
     {"bm": bm, "bn": bn, "bk": bk, "stages": stages, "warps_m": warps_m, "warps_n": warps_n}
@@ -25,29 +24,32 @@ HOPPER_SHARE = 0.62  # of the tensor cores' peak, which only wgmma reaches there
 
 
 class Mma:
-    name, version = "mma", 1
+    name, version, kind = "mma", 1, "cuda"
     knobs = (*KERNELS[0], "splits")
+    compiled = knobs[:-1]
 
-    def space(self, task: Operator, device: Device) -> list[Schedule]:
-        if device.capability < 80 or task.dtype != "float16" or contiguous_values(task) % 8 or task.mnk[1] % 2:
+    def space(self, stage: Stage, device: Device) -> list[Schedule]:
+        if device.capability < 80 or stage.item_bytes != 2 or not products.fits(stage):
             return []
-        return with_splits(self.name, task, (k for k in KERNELS if _shared_bytes(k) <= device.block_shared_bytes))
+        kernels = (k for k in KERNELS if _shared_bytes(k) <= device.block_shared_bytes)
+        return with_splits(self.name, product_of(stage), kernels)
 
-    def program(self, task: Operator, schedule: Schedule, device: Device) -> Program:
-        source = _source(
-            architecture(device), conv=int(isinstance(task, Conv2d)), **{k: schedule[k] for k in KERNELS[0]}
+    def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
+        operands, knobs = _plain_operands(stage), {knob: schedule[knob] for knob in self.compiled}
+        source, arguments = products.assemble(
+            stage, schedule, device, knobs, device_code("cuda/mma.cu"), operand_width=0 if operands else products.CHUNK
         )
         launch = Launch(
-            (Pointer(0), Pointer(1), *trailing_arguments(task, schedule)),
-            grid=(Grid.of(task, schedule).tiles * schedule["splits"],),
+            (*map(Pointer, operands or (0, 0)), *arguments),
+            grid=(Grid.of(product_of(stage), schedule).tiles * schedule["splits"],),
             block=(_threads(schedule),),
             shared_bytes=_shared_bytes(schedule),
         )
-        return Program(source, launch)
+        return Program.of(source, launch)
 
-    def plan(self, task: Operator, knobs: Knobs, device: Device) -> Plan:
+    def plan(self, stage: Stage, knobs: Knobs, device: Device) -> Plan:
         warp_m, warp_n, threads = knobs["bm"] // knobs["warps_m"], knobs["bn"] // knobs["warps_n"], _threads(knobs)
-        image_copies = isinstance(task, Conv2d) * knobs["bm"] * knobs["bk"] // (8 * threads)
+        image_copies = (len(product_of(stage).x.summed) > 1) * knobs["bm"] * knobs["bk"] // (8 * threads)
         block = costs.Block(
             threads=threads,
             shared_bytes=_shared_bytes(knobs),
@@ -57,12 +59,13 @@ class Mma:
             warp_m=warp_m,
             warp_n=warp_n,
             instruction_k=16,
-            stages=knobs["stages"],
+            # What goes through registers is waited for at once, however many stages there are.
+            stages=np.minimum(knobs["stages"], 2) if products.register_loads(stage) else knobs["stages"],
             flops_per_cycle=costs.tensor_flops(device) * (HOPPER_SHARE if device.capability >= 90 else 1),
             shared_read_bytes=threads // 32 * (warp_m + warp_n) * knobs["bk"] * 2,
             store_efficiency=0.5,
         )
-        return costs.tiled_plan(task, knobs, block, device)
+        return costs.tiled_plan(stage, knobs, block, device)
 
 
 def _threads(knobs: Knobs) -> Column:
@@ -73,6 +76,6 @@ def _shared_bytes(knobs: Knobs) -> Column:
     return knobs["stages"] * (knobs["bm"] + knobs["bn"]) * knobs["bk"] * 2
 
 
-@cache
-def _source(option: str, **knobs: int) -> Source:
-    return Source("cuda", defines(knobs) + device_code("cuda/common.cuh", "cuda/mma.cu"), (option,))
+def _plain_operands(stage: Stage) -> tuple[int, int] | None:
+    product = product_of(stage)
+    return None if contiguous_values(product) % 8 or product.mnk[1] % 2 else products.plain_operands(stage)

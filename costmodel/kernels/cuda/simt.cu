@@ -22,13 +22,32 @@ __device__ inline float widen(float value) { return value; }
 __device__ inline float narrow(float value) { return value; }
 #endif
 
+// Neighbouring threads copy what lies together in memory: values of K, or rows if TRANSPOSED.
+#define EACH_COPY(PASSES, ROWS, TRANSPOSED)                                                                     \
+  _Pragma("unroll") for (int i = 0; i < PASSES; i++)                                                            \
+    if (const int at = i * THREADS + threadIdx.x, row = TRANSPOSED ? at % ROWS : at / BK, k = TRANSPOSED ? at / ROWS : at % BK; \
+        at < ROWS * BK)
+#define FETCH(name, next, PASSES, ROWS, TRANSPOSED, row0, rows)                                                 \
+  EACH_COPY(PASSES, ROWS, TRANSPOSED) {                                                                         \
+    const int down = row0 + row, deep = step * BK + k;                                                          \
+    next[i] = 0;                                                                                                \
+    if (down < rows && deep < p.K) name##_values(&frame, batch, TRANSPOSED ? deep : down, TRANSPOSED ? down : deep, 0, ALL, next + i); \
+  }
+
 extern "C" __global__ void __launch_bounds__(THREADS)
-kernel(const Element* a, const Element* w, Element* c, float4* partials, int* counters, Problem p) {
+kernel(const Element* a, const Element* w, Element* c, float4* partials, int* counters, PROBLEM AND_FRAME) {
+  FIX_SIZES
   // Stored K-major, and padded so that the transposing stores spread over the banks.
   __shared__ __align__(16) float a_tiles[2][BK][BM + 4];
   __shared__ __align__(16) float w_tiles[2][BK][BN + 4];
   __shared__ int arrived;
+#if FUSED
+  const Frame frame = FRAME;
+  int batch;
+  const Work work = locate_in_batch(blockIdx.x, ceil_div(p.M, BM), ceil_div(p.N, BN), p, batch);
+#else
   const Work work = locate(blockIdx.x, ceil_div(p.M, BM), ceil_div(p.N, BN), p);
+#endif
   const int m0 = work.m * BM, n0 = work.n * BN, copy_row = threadIdx.x / BK, copy_k = threadIdx.x % BK;
   const int row0 = threadIdx.x / COLUMN_THREADS * 4, column0 = threadIdx.x % COLUMN_THREADS * 4;
 #if CONV
@@ -43,6 +62,10 @@ kernel(const Element* a, const Element* w, Element* c, float4* partials, int* co
   // The next step's values wait in registers while this step's are multiplied.
   Element a_next[A_PASSES], w_next[B_PASSES];
   auto fetch = [&](int step) {
+#if GENERATED
+    FETCH(a, a_next, A_PASSES, BM, A_TRANSPOSED, m0, p.M)
+    FETCH(b, w_next, B_PASSES, BN, B_TRANSPOSED, n0, p.N)
+#else
     const int k = step * BK + copy_k;
 #if CONV
     const int tap = k / p.C, channel = k - tap * p.C, r = tap / p.S, s = tap - r * p.S;
@@ -63,18 +86,24 @@ kernel(const Element* a, const Element* w, Element* c, float4* partials, int* co
       const int row = copy_row + i * PASS;
       w_next[i] = k < p.K && row < BN && n0 + row < p.N ? w[(u64)(n0 + row) * p.K + k] : 0;
     }
+#endif
   };
 
   float acc[TM * TN] = {};
   fetch(work.k_begin);
   // With two stages, one barrier a step is enough: a stage is refilled only after the barrier that follows its use.
   for (int step = work.k_begin, stage = 0; step < work.k_end; step++, stage ^= 1) {
+#if GENERATED
+    EACH_COPY(A_PASSES, BM, A_TRANSPOSED) a_tiles[stage][k][row] = a_next[i];
+    EACH_COPY(B_PASSES, BN, B_TRANSPOSED) w_tiles[stage][k][row] = w_next[i];
+#else
 #pragma unroll
     for (int i = 0; i < A_PASSES; i++)
       if (copy_row + i * PASS < BM) a_tiles[stage][copy_k][copy_row + i * PASS] = widen(a_next[i]);
 #pragma unroll
     for (int i = 0; i < B_PASSES; i++)
       if (copy_row + i * PASS < BN) w_tiles[stage][copy_k][copy_row + i * PASS] = widen(w_next[i]);
+#endif
     __syncthreads();
     if (step + 1 < work.k_end) fetch(step + 1);
 #pragma unroll
@@ -104,6 +133,10 @@ kernel(const Element* a, const Element* w, Element* c, float4* partials, int* co
 #pragma unroll
     for (int j = 0; j < TN; j++) {
       const int m = m0 + row0 + i / 4 * 4 * ROW_THREADS + i % 4, n = n0 + column0 + j / 4 * 4 * COLUMN_THREADS + j % 4;
+#if FUSED
+      if (m < p.M && n < p.N) finish(&frame, batch, m, n, 0, ALL, acc + i * TN + j);
+#else
       if (m < p.M && n < p.N) c[(u64)m * p.N + n] = narrow(acc[i * TN + j]);
+#endif
     }
 }

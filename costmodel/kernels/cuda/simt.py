@@ -1,16 +1,15 @@
-"""The `simt` family: tiles on CUDA cores, for every task that the tensor-core families cannot take."""
+"""The `simt` family: tiles on CUDA cores, for every product that the tensor-core families cannot take."""
 
 import itertools
-from functools import cache
 
 from collectors.device import Device
-from collectors.program import Launch, Pointer, Program, Source
-from costmodel.kernels.cuda import costs
-from costmodel.kernels.cuda.grid import Grid, architecture, trailing_arguments, with_splits
-from costmodel.kernels.family import defines, device_code
+from collectors.program import Launch, Pointer, Program
+from costmodel.kernels.cuda import costs, products
+from costmodel.kernels.cuda.grid import Grid, with_splits
+from costmodel.kernels.family import device_code, product_of
+from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Plan
 from costmodel.kernels.schedule import Knobs, Schedule
-from costmodel.tasks.operators import Conv2d, Operator
 
 STATIC_SHARED_LIMIT = 48 << 10
 MOST_COPIES = 24  # values that a thread holds in registers for the next step
@@ -40,25 +39,31 @@ KERNELS = [
 
 
 class Simt:
-    name, version = "simt", 1
+    name, version, kind = "simt", 1, "cuda"
     knobs = (*KERNELS[0], "splits")
+    compiled = knobs[:-1]
 
-    def space(self, task: Operator, device: Device) -> list[Schedule]:
-        return with_splits(self.name, task, KERNELS) if device.kind == "cuda" else []
+    def space(self, stage: Stage, device: Device) -> list[Schedule]:
+        return with_splits(self.name, product_of(stage), KERNELS) if products.fits(stage) else []
 
-    def program(self, task: Operator, schedule: Schedule, device: Device) -> Program:
-        form = {"conv": int(isinstance(task, Conv2d)), "half": int(task.dtype == "float16")}
+    def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
+        operands = None if stage.dtype == "bfloat16" else products.plain_operands(stage)
+        knobs = {"half": int(bool(operands) and stage.dtype == "float16"), **{k: schedule[k] for k in self.compiled}}
+        source, arguments = products.assemble(
+            stage, schedule, device, knobs, device_code("cuda/simt.cu"), operand_width=int(not operands), finish=1
+        )
         launch = Launch(
-            (Pointer(0), Pointer(1), *trailing_arguments(task, schedule)),
-            grid=(Grid.of(task, schedule).tiles * schedule["splits"],),
+            (*map(Pointer, operands or (0, 0)), *arguments),
+            grid=(Grid.of(product_of(stage), schedule).tiles * schedule["splits"],),
             block=(_threads(schedule),),
         )
-        return Program(_source(architecture(device), **form, **{k: schedule[k] for k in KERNELS[0]}), launch)
+        return Program.of(source, launch)
 
-    def plan(self, task: Operator, knobs: Knobs, device: Device) -> Plan:
+    def plan(self, stage: Stage, knobs: Knobs, device: Device) -> Plan:
         tm, tn, threads = knobs["tm"], knobs["tn"], _threads(knobs)
         # Loads, address arithmetic and the FMAs all pass through the same schedulers.
-        issued = tm * tn + (tm + tn) / 4 + _copies(knobs) / knobs["bk"] * (12 if isinstance(task, Conv2d) else 6)
+        per_copy = 12 if len(product_of(stage).x.summed) > 1 else 6
+        issued = tm * tn + (tm + tn) / 4 + _copies(knobs) / knobs["bk"] * per_copy
         block = costs.Block(
             threads=threads,
             shared_bytes=_shared_bytes(knobs),
@@ -71,9 +76,4 @@ class Simt:
             shared_read_bytes=threads * (tm + tn) * knobs["bk"] * 2,  # neighbouring threads share about half of it
             store_efficiency=0.25,
         )
-        return costs.tiled_plan(task, knobs, block, device)
-
-
-@cache
-def _source(option: str, **knobs: int) -> Source:
-    return Source("cuda", defines(knobs) + device_code("cuda/common.cuh", "cuda/simt.cu"), (option,))
+        return costs.tiled_plan(stage, knobs, block, device)

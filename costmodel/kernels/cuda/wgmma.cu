@@ -47,7 +47,8 @@ extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32, 1)
 __cluster_dims__(CLUSTER, 1, 1)
 #endif
 kernel(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w, const __grid_constant__ TensorMap c_map,
-       f16* c, float4* partials, int* counters, Problem p) {
+       f16* c, float4* partials, int* counters, PROBLEM AND_FRAME) {
+  FIX_SIZES
   extern __shared__ char memory[];
   const u32 tiles = (shared_address(memory) + 1023) & ~1023, staging = tiles + STAGES * STAGE_BYTES;
   const u32 full = staging + TMA_STORE * BM * BN * 2, empty = full + 8 * STAGES;
@@ -131,6 +132,11 @@ kernel(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w,
                                                                        work.tile * CLUSTER + rank, work.split, p.splits))
         continue;
       const int row = (work.m * CLUSTER + rank) * BM + warp / 4 * MI * 64 + warp % 4 * 16, n0 = work.n * BN;
+#if FUSED
+      const Frame frame = FRAME;
+#pragma unroll
+      for (int j = 0; j < MI * BN; j += 8) finish_fragment<!TMA_STORE>(&frame, 0, acc + j / 2, row + j / BN * 64, n0 + j % BN, p);
+#endif
 #if TMA_STORE
       // Each warp stages and stores its own 16 rows, so the epilogue needs no block-wide barrier.
       const u32 mine = staging + warp * MI * BN * 32;
@@ -153,7 +159,7 @@ kernel(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w,
                        ::"l"(&c_map), "r"(mine + j * 32), "r"(n0 + j % BN), "r"(row + j / BN * 64) : "memory");
         asm volatile("cp.async.bulk.commit_group;" ::: "memory");
       }
-#else
+#elif !FUSED
 #pragma unroll
       for (int j = 0; j < MI * BN; j += 8) store_fragment(c, acc + j / 2, row + j / BN * 64, n0 + j % BN, p);
 #endif

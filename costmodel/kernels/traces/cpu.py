@@ -6,7 +6,7 @@ import numpy as np
 
 from collectors.device import Device
 from costmodel.kernels.cpu import costs
-from costmodel.kernels.cpu.blocking import ISAS
+from costmodel.kernels.cpu.sources import ISAS
 from costmodel.kernels.plan import Loop, Operation, Plan, Storage, ceil_div, overlapped
 from costmodel.kernels.traces.contraction import BLOCK, INNER, OUTER, VTHREAD, Contraction, contiguous
 from costmodel.kernels.traces.nest import Stage

@@ -3,7 +3,7 @@
     from launcher import kernel
     y = kernel(x, w)
 
-kernel.json lists the arrays, and all that the entry point is passed.
+kernel.json lists the arrays, and all that each step's entry point is passed.
 """
 
 import ctypes
@@ -22,17 +22,17 @@ FOLDER = Path(__file__).absolute().parent
 
 
 @cache
-def _load() -> tuple[dict[str, Any], Any]:
-    about = json.loads((FOLDER / "kernel.json").read_bytes())
+def _load() -> tuple[dict[str, Any], list[Any]]:
+    about, compiler = json.loads((FOLDER / "kernel.json").read_bytes()), shlex.split(os.environ.get("CC") or "cc")
     with tempfile.TemporaryDirectory() as build:
-        library, compiler = Path(build, "kernel.so"), shlex.split(os.environ.get("CC") or "cc")
-        options = ["-O2", "-shared", "-fPIC", "-fopenmp", *about["options"], "-lm"]
-        subprocess.run([*compiler, FOLDER / "kernel.c", *options, "-o", library], check=True)
-        return about, ctypes.CDLL(str(library))[about["entry"]]
+        for name, step in {step["source"]: step for step in about["steps"]}.items():
+            options = ["-O2", "-shared", "-fPIC", "-fopenmp", *step["options"], "-lm"]
+            subprocess.run([*compiler, FOLDER / name, *options, "-o", Path(build, f"{name}.so")], check=True)
+        return about, [ctypes.CDLL(f"{build}/{step['source']}.so")[step["entry"]] for step in about["steps"]]
 
 
 def kernel(*arrays: np.ndarray) -> Any:
-    about, entry = _load()
+    about, entries = _load()
     wanted = [(p["dtype"], tuple(p["shape"])) for p in about["parameters"] if p["role"] in ("input", "inout")]
     if (found := [(str(array.dtype), array.shape) for array in arrays]) != wanted:
         raise ValueError(f"the kernel takes NumPy arrays of {wanted}, but got {found}")
@@ -43,17 +43,22 @@ def kernel(*arrays: np.ndarray) -> Any:
         buffers.append(np.require(original, requirements=["C", "A"]))
         if role != "input":
             results.append((original, buffers[-1]))
-    passed = [buffers[a["buffer"]] if a["kind"] == "Pointer" else _memory(a) for a in about["launch"]["arguments"]]
-    entry((ctypes.c_void_p * len(passed))(*(memory.ctypes.data for memory in passed)))
+    scratch: dict[str, np.ndarray] = {}
+    for step, entry in zip(about["steps"], entries, strict=True):
+        passed = [_argument(argument, buffers, scratch) for argument in step["arguments"]]
+        entry((ctypes.c_void_p * len(passed))(*(memory.ctypes.data for memory in passed)))
     for original, buffer in results:
         if original is not buffer:
             original[...] = buffer
     return results[0][0] if len(results) == 1 else tuple(original for original, _ in results)
 
 
-def _memory(argument: dict[str, Any]) -> np.ndarray:
-    """A value's bytes, or scratch memory that starts on a cache line."""
+def _argument(argument: dict[str, Any], buffers: list[np.ndarray], scratch: dict[str, np.ndarray]) -> np.ndarray:
+    if argument["kind"] == "Pointer":
+        return buffers[argument["buffer"]]
     if argument["kind"] == "Value":
         return np.frombuffer(bytes.fromhex(argument["raw"]), np.uint8).copy()
-    memory = np.zeros(argument["size_bytes"] + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :]
+    if argument["name"] not in scratch:
+        memory = np.zeros(argument["size_bytes"] + 64, np.uint8)
+        scratch[argument["name"]] = memory[-memory.ctypes.data % 64 :]  # on a cache line
+    return scratch[argument["name"]]

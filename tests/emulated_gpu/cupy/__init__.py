@@ -6,21 +6,19 @@ It finds a cubin's source in a `.cu` file beside it. Its times mean nothing.
 import ctypes
 import re
 import subprocess
+import sys
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from cuda.bindings import driver
+from inline_ptx import for_host
 
 from collectors.cpu.memory import GuardedMemory
+from collectors.files import replacing
 
-PTX = {
-    r'asm\("cvt\.rn\.f16x2\.f32.*': "r = float_to_half(low) | float_to_half(high) << 16;",
-    r'asm\("cvt\.f32\.f16.*': "value = half_to_float(bits);",
-    r'asm\("cvt\.rn\.f16\.f32.*': "bits = float_to_half(value);",
-    r'asm volatile\("bar\.sync.*': "__syncthreads();",
-}
 # They change only timings, and would take long here.
 SKIPPED = ("evict", "probe", "hold")
 
@@ -150,9 +148,8 @@ class Function:
                 (ctypes.c_long * len(values))(*n)
                 for n in zip(*((v.ctypes.data, v.nbytes) for v in values), strict=True)
             )
-            assert self._launch(grid[0], block[0], addresses, sizes, ctypes.c_long(len(values))) == 0, (
-                "the arguments do not fit"
-            )
+            shape = (ctypes.c_uint * 3)(grid[0], block[0], shared_bytes)
+            assert self._launch(shape, addresses, sizes, ctypes.c_long(len(values))) == 0, "the arguments do not fit"
 
         if self._launch:
             stream.enqueue(run)
@@ -170,25 +167,42 @@ class RawModule:
 @cache
 def _library(cubin, name):
     source, library = cubin.with_suffix(".cu").read_text(), cubin.with_suffix(f".{name}.host")
-    for instruction, meaning in PTX.items():
-        source = re.sub(instruction, meaning, source)
     if not library.exists():
-        header = Path(__file__).parents[1] / "host.h"
-        options = [
-            "-std=c++17",
-            "-O1",
-            "-w",
-            "-shared",
-            "-fPIC",
-            "-fno-strict-aliasing",
-            "-fno-gnu-unique",
-            "-include",
-            header,
-        ]
-        subprocess.run(
-            ["c++", *options, "-xc++", "-", "-o", library], input=f"{source}\nEXPORT({name})", text=True, check=True
+        folder, cluster = Path(__file__).parents[1], re.search(r"#define CLUSTER (\d+)", source)
+        headers = "".join((folder / header).read_text() for header in ("host.h", "ptx.h"))
+        text = f"{headers}\nint kernel_starts_here;\n{source}\nEXPORT({name}, {cluster[1] if cluster else 1})"
+        expanded = subprocess.run(
+            ["c++", "-E", "-P", "-xc++", "-"], input=text, text=True, check=True, capture_output=True
         )
+        before, _, kernel = expanded.stdout.partition("int kernel_starts_here;")
+        # A misaligned wide access faults on a GPU, so it traps here.
+        checks = [
+            "-fsanitize=alignment",
+            "-fsanitize-undefined-trap-on-error",
+            "-fno-strict-aliasing",
+            "-fcf-protection=none",
+        ]
+        command = ["c++", "-std=c++17", "-Og", "-w", "-shared", "-fPIC", "-fno-gnu-unique", *checks, "-xc++", "-"]
+        with replacing(library) as temporary:
+            subprocess.run([*command, "-o", temporary], input=before + for_host(kernel), text=True, check=True)
     return ctypes.CDLL(str(library))
+
+
+def _encode(data_type, rank, address, sizes, strides, *rest):
+    """A descriptor for ptx.h, from the arguments of the driver's two encoders, and with their rules."""
+    sizes, (*box, steps, _, swizzle, _, _) = list(map(int, sizes)), rest
+    (lower, _), (upper, _), width, rows = box if len(box) == 4 else ((0, 0), (0, 0), *map(int, box[0]))
+    assert address % 16 == 0 and all(int(stride) % 16 == 0 for stride in strides) and rows <= 256
+    assert swizzle.name.endswith(f"_{2 * width}B")
+    assert list(map(int, strides)) == list(2 * np.cumprod(sizes[:-1]))
+    words = np.zeros(16, np.int64)
+    words[:10] = address, *(*sizes, 1, 1)[:4], width, rows, lower, upper, int(steps[1])
+    return driver.CUresult.CUDA_SUCCESS, SimpleNamespace(getPtr=lambda: words.ctypes.data)
+
+
+ENCODERS = dict.fromkeys(("cuTensorMapEncodeTiled", "cuTensorMapEncodeIm2col"), _encode)
+if "pytest" not in sys.modules:  # in a worker; a test's own process patches them, and puts them back
+    vars(driver).update(ENCODERS)
 
 
 class Device(nullcontext):

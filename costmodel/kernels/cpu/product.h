@@ -1,0 +1,92 @@
+// Shared by the product families: sums[M,N] = a[M,K] * b[N,K]^T for each of some batches, in float32. The operands and
+// the epilogue are generated functions, so an image's windows are never stored whole. Sizes, blocks and threads are
+// run-time values, so one binary serves every task of a form.
+
+// No block of K crosses a multiple of `span`.
+struct Problem { long M, N, K, batches, mc, nc, kc, span, pack, batch_parts, row_parts, column_parts, scratch; };
+
+INLINE long block_depth(const struct Problem* p, long k) { return least(p->kc, p->span - k % p->span); }
+
+// Copied rows lie a cache line further apart than they need, so that they do not compete for the same sets.
+INLINE long copy_stride(long length) { return ceil_div(length, 16) * 16 + 16; }
+
+// It may write up to a vector too many.
+INLINE void copy_values(float* to, const float* from, long length) {
+  long at = 0;
+  for (; at + LANES <= length; at += LANES) AT(to + at) = AT(from + at);
+  if (at < length) AT(to + at) = load(from + at, first(length - at, 1));
+}
+
+// NAME_span gives `length` values of an operand: in place where they are contiguous and `copy` is off, else in `to`.
+// NAME_rows does so for `wanted` rows. Those past `valid` repeat the last, so that edge tiles read nothing out of bounds.
+#define DEFINE_OPERAND(name)                                                                                          \
+  INLINE const float* name##_span(const Frame* f, long batch, long across, long start, long length, long copy,        \
+                                  float* to) {                                                                        \
+    for (long done = 0, run; done < length; done += run) {                                                            \
+      run = name##_run(f, start + done, length - done);                                                               \
+      if (name##_inside(f, batch, across, start + done, 0, run)) {                                                    \
+        const float* from = name##_address(f, batch, across, start + done, 0);                                        \
+        if (run == length && !copy) return from;                                                                      \
+        copy_values(to + done, from, run);                                                                            \
+      } else {                                                                                                        \
+        for (long step = 0; step < run; step += LANES) {                                                              \
+          vec values;                                                                                                 \
+          name##_values(f, batch, across, start + done, step, first(run - step, 1), &values);                         \
+          AT(to + done + step) = values;                                                                              \
+        }                                                                                                             \
+      }                                                                                                               \
+    }                                                                                                                 \
+    return to;                                                                                                        \
+  }                                                                                                                   \
+  OUTLINE void name##_rows(const Frame* f, long batch, long top, long valid, long wanted, long start, long length,    \
+                           long copy, float* copies, const float** rows) {                                            \
+    for (long i = 0; i < valid; i++)                                                                                  \
+      rows[i] = name##_span(f, batch, top + i, start, length, copy, copies + i * copy_stride(length));                \
+    for (long i = valid; i < wanted; i++) rows[i] = rows[valid - 1];                                                  \
+  }
+DEFINE_OPERAND(a)
+DEFINE_OPERAND(b)
+
+// The epilogue, for a rectangle of the output whose sums lie `stride` apart and may be read a vector too far.
+OUTLINE void finish_block(const Frame* f, long batch, long top, long height, long left, long width, const float* sums,
+                          long stride) {
+  for (long i = top; i < top + height; i++, sums += stride)
+    for (long done = 0, run; done < width; done += run) {
+      long step = 0;
+      for (run = finish_run(f, left + done, width - done); step + LANES <= run; step += LANES) {
+        vec values = AT(sums + done + step);
+        finish(f, batch, i, left + done, step, ALL, &values);
+      }
+      if (step < run) {
+        vec values = AT(sums + done + step);
+        finish(f, batch, i, left + done, step, first(run - step, 1), &values);
+      }
+    }
+}
+
+// A thread's share of one batch, and of packing that batch's b in advance.
+struct Job { const Frame* f; const struct Problem* p; float *scratch, *packed; long batch, row_part, column_part; };
+static void compute(struct Job job);
+static void prepare(struct Job job, long part, long parts);
+
+// Arguments: the problem, whether to prepare, scratch, the packed b, and the frame.
+// Each thread owns a rectangle of the output, so threads never wait for each other.
+void kernel(void** arguments) {
+#ifdef FIXED
+  static const struct Problem fixed = {FIXED}, *const p = &fixed;
+#else
+  const struct Problem* p = arguments[0];
+#endif
+  const Frame frame = FRAME((arguments + 4));
+  const long in_batch = p->row_parts * p->column_parts, parts = p->batch_parts * in_batch;
+#pragma omp parallel for num_threads(parts) schedule(static, 1) if (parts > 1)
+  for (long part = 0; part < parts; part++) {
+    const struct Range batches = share(p->batches, 1, part / in_batch, p->batch_parts);
+    for (long batch = batches.begin; batch < batches.end; batch++) {
+      const struct Job job = {&frame, p, (float*)arguments[2] + part * p->scratch, arguments[3], batch,
+                              part % in_batch / p->column_parts, part % p->column_parts};
+      if (*(const char*)arguments[1]) prepare(job, part % in_batch, in_batch);
+      else compute(job);
+    }
+  }
+}

@@ -1,0 +1,37 @@
+"""The kernel families, and which of them a stage is offered."""
+
+from functools import lru_cache
+
+from collectors.device import Device
+from costmodel.kernels.cpu.dot import Dot
+from costmodel.kernels.cpu.outer import Outer
+from costmodel.kernels.cpu.sweeping import Nest, Rows
+from costmodel.kernels.cpu.winograd import Winograd
+from costmodel.kernels.cuda.mma import Mma
+from costmodel.kernels.cuda.simt import Simt
+from costmodel.kernels.cuda.sweeping import CudaNest, CudaRows
+from costmodel.kernels.cuda.wgmma import Wgmma
+from costmodel.kernels.family import Family
+from costmodel.kernels.lowering.stage import Stage
+from costmodel.kernels.schedule import Schedule
+
+FAMILIES: dict[str, Family] = {
+    family.name: family
+    for family in (Mma(), Wgmma(), Simt(), CudaRows(), CudaNest(), Outer(), Dot(), Winograd(), Rows(), Nest())
+}
+# The first tier that can run a product gives its space: CUDA cores are no match for tensor cores.
+PRODUCT_TIERS = {"cuda": (("mma", "wgmma"), ("simt",)), "cpu": (("outer", "dot", "winograd"),)}
+SWEEPS = {"cuda": ("cuda_rows", "cuda_nest"), "cpu": ("rows", "nest")}
+
+
+@lru_cache(maxsize=256)
+def stage_space(stage: Stage, device: Device) -> tuple[Schedule, ...]:
+    """A product with a batch and little reuse, such as a depthwise convolution, is only swept."""
+    product, schedules = stage.contraction, list[Schedule]()
+    if product and (stage.has_matrix_product or product.batches == 1):
+        for tier in PRODUCT_TIERS[device.kind]:
+            schedules = schedules or [s for name in tier for s in FAMILIES[name].space(stage, device)]
+    if not schedules or not (stage.has_matrix_product or stage.is_plain_product):
+        rows, nest = (FAMILIES[name].space(stage, device) for name in SWEEPS[device.kind])
+        schedules += rows + nest * (stage.nests_well or not rows)
+    return tuple(schedules)

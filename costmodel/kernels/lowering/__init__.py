@@ -1,0 +1,1 @@
+"""From a formula to stages, each of which is one kernel."""

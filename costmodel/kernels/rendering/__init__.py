@@ -1,0 +1,1 @@
+"""From stages to source text, in a form that both C and CUDA compile."""

@@ -1,0 +1,239 @@
+"""What an expression means: statements over indices, as graphs of values."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+from costmodel.tasks.affine import Affine, Index, plain
+
+Shape = tuple[int, ...]
+Bound = tuple[Affine, int]  # holds where 0 <= the sum < the size
+
+
+class Interned(type):
+    """Equal values are one object. So they compare in constant time, and a shared part is computed once."""
+
+    _known: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+    _lock = threading.Lock()
+
+    def __call__(cls, *parts: Any) -> Any:
+        with Interned._lock:
+            if (value := Interned._known.get((cls, parts))) is None:
+                value = Interned._known[cls, parts] = super().__call__(*parts)
+        return value
+
+
+@dataclass(frozen=True, eq=False)
+class Value(metaclass=Interned):
+    @property
+    def operands(self) -> tuple["Value", ...]:
+        return ()
+
+    @property
+    def affines(self) -> tuple[Affine, ...]:
+        return ()
+
+    def rebuilt(self, operands: tuple["Value", ...], affines: tuple[Affine, ...]) -> "Value":
+        return self
+
+    @cached_property
+    def free(self) -> frozenset[Index]:
+        """The indices that it varies with."""
+        used = frozenset[Index]().union(*(o.free for o in self.operands), *(a.indices for a in self.affines))
+        return used - set(self.indices) if isinstance(self, Reduce) else used
+
+    @cached_property
+    def depth(self) -> int:
+        """How deeply reductions nest in it."""
+        return max((operand.depth for operand in self.operands), default=0) + isinstance(self, Reduce)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Value):
+    number: float
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Value):
+    """Indices as a number, as in a causal mask."""
+
+    where: Affine
+
+    @property
+    def affines(self) -> tuple[Affine, ...]:
+        return (self.where,)
+
+    def rebuilt(self, operands: tuple[Value, ...], affines: tuple[Affine, ...]) -> Value:
+        return Position(*affines)
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Value):
+    """In a formula its subscripts may leave the tensor. In a stage a `Guard` keeps them inside."""
+
+    tensor: str
+    subscripts: tuple[Affine, ...]
+
+    @property
+    def affines(self) -> tuple[Affine, ...]:
+        return self.subscripts
+
+    def rebuilt(self, operands: tuple[Value, ...], affines: tuple[Affine, ...]) -> Value:
+        return Load(self.tensor, affines)
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Value):
+    function: str
+    arguments: tuple[Value, ...]
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.arguments
+
+    def rebuilt(self, operands: tuple[Value, ...], affines: tuple[Affine, ...]) -> Value:
+        return Call(self.function, operands)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Value):
+    kind: str
+    indices: tuple[Index, ...]
+    body: Value
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.body,)
+
+    def rebuilt(self, operands: tuple[Value, ...], affines: tuple[Affine, ...]) -> Value:
+        return Reduce(self.kind, self.indices, *operands)
+
+
+@dataclass(frozen=True, eq=False)
+class Guard(Value):
+    """`body` where every bound holds. Elsewhere it is `fill`, and `body` is not evaluated."""
+
+    bounds: tuple[Bound, ...]
+    body: Value
+    fill: float
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.body,)
+
+    @property
+    def affines(self) -> tuple[Affine, ...]:
+        return tuple(where for where, _ in self.bounds)
+
+    def rebuilt(self, operands: tuple[Value, ...], affines: tuple[Affine, ...]) -> Value:
+        return Guard(tuple(zip(affines, (size for _, size in self.bounds), strict=True)), operands[0], self.fill)
+
+
+@dataclass(frozen=True)
+class Statement:
+    name: str
+    indices: tuple[Index, ...]
+    value: Value
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(index.extent for index in self.indices)
+
+    @property
+    def load(self) -> Load:
+        return Load(self.name, tuple(map(plain, self.indices)))
+
+    @property
+    def reads(self) -> list[str]:
+        return list(dict.fromkeys(part.tensor for part in walk(self.value) if isinstance(part, Load)))
+
+
+@dataclass(frozen=True)
+class Formula:
+    inputs: tuple[tuple[str, Shape], ...]
+    statements: tuple[Statement, ...]  # the last is the output
+
+    @property
+    def output(self) -> Statement:
+        return self.statements[-1]
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        return dict(self.inputs) | {statement.name: statement.shape for statement in self.statements}
+
+    def without_unused(self) -> "Formula":
+        """It keeps its inputs."""
+        needed, kept = {self.output.name}, []
+        for statement in reversed(self.statements):
+            if statement.name in needed:
+                kept.append(statement)
+                needed.update(statement.reads)
+        return Formula(self.inputs, tuple(reversed(kept)))
+
+
+def call(function: str, *arguments: Value | float) -> Value:
+    return Call(function, tuple(a if isinstance(a, Value) else Constant(float(a)) for a in arguments))
+
+
+def walk(*roots: Value, enter: Callable[[Value], bool] = lambda value: True) -> Iterator[Value]:
+    """Each distinct part once, after its operands."""
+    seen: set[Value] = set()
+
+    def visit(value: Value) -> Iterator[Value]:
+        if value not in seen:
+            seen.add(value)
+            for operand in value.operands if enter(value) else ():
+                yield from visit(operand)
+            yield value
+
+    for root in roots:
+        yield from visit(root)
+
+
+def rewritten(root: Value, change: Callable[[Value], Value]) -> Value:
+    """`change` sees each part once, with its operands already changed."""
+    done: dict[Value, Value] = {}
+    for value in walk(root):
+        done[value] = change(value.rebuilt(tuple(done[operand] for operand in value.operands), value.affines))
+    return done[root]
+
+
+def substituted(root: Value, values: Mapping[Index, Affine]) -> Value:
+    """Replaces free indices. The new ones must not be those of a reduction inside."""
+    done: dict[Value, Value] = {}
+
+    def visit(value: Value) -> Value:
+        if value.free.isdisjoint(values):
+            return value
+        if isinstance(value, Reduce) and not values.keys().isdisjoint(value.indices):
+            return substituted(value, {i: new for i, new in values.items() if i not in value.indices})
+        if value not in done:
+            affines = tuple(affine.substituted(values) for affine in value.affines)
+            done[value] = value.rebuilt(tuple(map(visit, value.operands)), affines)
+        return done[value]
+
+    return visit(root)
+
+
+def overhangs(load: Load, shape: Shape) -> tuple[Bound, ...]:
+    """The subscripts that can leave the tensor."""
+    return tuple((where, size) for where, size in zip(load.subscripts, shape, strict=True) if not where.within(size))
+
+
+def own_loads(body: Value) -> list[Load]:
+    """Those of a reduction's body that are in no other reduction."""
+    return [part for part in walk(body, enter=lambda value: not isinstance(value, Reduce)) if isinstance(part, Load)]
+
+
+def factors(value: Value) -> Iterator[Value]:
+    if isinstance(value, Call) and value.function == "mul":
+        for operand in value.operands:
+            yield from factors(operand)
+    else:
+        yield value
