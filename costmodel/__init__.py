@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from collectors.errors import DatasetError, DeviceError
     from costmodel.data.reading import read
+    from costmodel.graphs.modules import extract_tasks, predict_latency
+    from costmodel.integrations.torch_compile import compile_summary
     from costmodel.kernels.custom import CustomKernel
     from costmodel.kernels.parameters import InOut, Output
     from costmodel.models.features import plan_features
@@ -40,10 +42,13 @@ __all__ = [
     "TuneResult",
     "TuningError",
     "Variants",
+    "compile_summary",
     "constrained_space",
     "expression",
+    "extract_tasks",
     "load_model",
     "plan_features",
+    "predict_latency",
     "read",
     "task",
     "tune",
@@ -66,10 +71,13 @@ _MODULE_OF = {
     "TuneResult": "costmodel.search.result",
     "TuningError": "costmodel.search.loop",
     "Variants": "costmodel.search.variants",
+    "compile_summary": "costmodel.integrations.torch_compile",
     "constrained_space": "costmodel.search.asking",
     "expression": "costmodel.tasks.expressions",
+    "extract_tasks": "costmodel.graphs.modules",
     "load_model": "costmodel.models.registry",
     "plan_features": "costmodel.models.features",
+    "predict_latency": "costmodel.graphs.modules",
     "read": "costmodel.data.reading",
     "task": "costmodel.tasks.names",
     "tune": "costmodel.search.tuning",

@@ -6,6 +6,7 @@ shapes: null  # with expression: such as '{X:[8,64],b:[64]}'
 frozen: null  # with expression: the inputs that stay the same from call to call
 network: null  # such as bert-base or resnet-50, or a list
 batch: null  # with network: its tokens or images, or a list of them
+module: null  # a Python file that sets MODULE to an nn.Module, and INPUTS to its example inputs
 tasks: null  # a CSV file with a column of task names
 kernel: null  # a Python file that sets TASKS to tasks of your own kernels
 dtype: null  # float16, bfloat16 or float32; by default float16 on a GPU and float32 on a CPU

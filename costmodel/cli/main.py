@@ -24,6 +24,8 @@ COMMANDS = {
     "transfer": "Adapt a neural model to another device's records",
     "adapt": "Measure this machine for a minute, adapt the shipped model, and keep it if it is better",
     "tune": "Search for a task's fastest kernel",
+    "latency": "Predict a PyTorch module's latency on a device, layer by layer",
+    "passes": "Measure a PyTorch module under sequences of graph passes, for the selector to learn from",
     "export": "Write a tuned kernel's source and a launcher that run without costmodel",
 }
 BAD_INPUT = 2

@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -69,3 +70,11 @@ def _figure(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
 def _plain(text: str) -> str:
     """Matplotlib would read text between dollar signs as mathematics."""
     return text.replace("$", r"\$")
+
+
+def plot_layers(layers: pd.DataFrame, title: str, path: Path) -> None:
+    figure, axes = _figure(title, "layer, in the order run", "predicted (µs)")
+    for source, rows in layers.groupby("source"):
+        axes.bar(rows.index, rows["predicted_us"], label="our kernels" if source == "model" else "PyTorch, by roofline")
+    axes.legend()
+    figure.savefig(path)

@@ -1,8 +1,9 @@
-"""The tasks that `task=`, `expression=`, `network=`, `tasks=` and `kernel=` ask for."""
+"""The tasks that `task=`, `expression=`, `network=`, `module=`, `tasks=` and `kernel=` ask for."""
 
 import runpy
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from collectors.errors import UserError
 from costmodel.cli.options import Options, whole
@@ -17,9 +18,10 @@ from costmodel.tasks.tables import read_task_list
 
 def selected_tasks(options: Options) -> list[tuple[Task, str | None]]:
     """Each task with the network that it was listed under."""
-    if not any(map(options.given, ("task", "expression", "network", "tasks", "kernel"))):
+    if not any(map(options.given, ("task", "expression", "network", "module", "tasks", "kernel"))):
         raise UserError(
-            "say what to work on, with task=NAME, expression=TEXT, network=NAME, tasks=FILE.csv or kernel=FILE.py"
+            "say what to work on, with task=NAME, expression=TEXT, network=NAME, module=FILE.py, "
+            "tasks=FILE.csv or kernel=FILE.py"
         )
     dtype = names.dtype_name(options.text("dtype")) if options.given("dtype") else None
     return [
@@ -39,6 +41,11 @@ def _listed(options: Options) -> Iterator[tuple[Task, str | None]]:
             yield from ((task, network.lower()) for task in network_tasks(network, batches))
     elif options.given("batch"):
         raise UserError("batch= applies only to network=")
+    if options.given("module"):
+        from costmodel.graphs.modules import extract_tasks
+
+        counts = extract_tasks(*user_module(path := options.path("module")))
+        yield from ((task, path.stem.lower()) for task in counts.elements())
     if options.given("tasks"):
         for listed in read_task_list(options.path("tasks")):
             try:
@@ -49,11 +56,22 @@ def _listed(options: Options) -> Iterator[tuple[Task, str | None]]:
         yield from ((task, None) for task in _custom_tasks(options.path("kernel")))
 
 
-def _custom_tasks(path: Path) -> list[CustomTask]:
+def user_module(path: Path) -> tuple[Any, Any]:
+    found = _run("module", path)
+    if not {"MODULE", "INPUTS"} <= found.keys():
+        raise UserError(f"{path} must set MODULE to an nn.Module, and INPUTS to a tuple of example inputs")
+    return found["MODULE"], found["INPUTS"]
+
+
+def _run(option: str, path: Path) -> dict[str, Any]:
     """Runs the user's own file, as Python would."""
     if not path.is_file() or path.suffix != ".py":
-        raise UserError(f"kernel= takes a Python file, and {path} is not one")
-    tasks = runpy.run_path(str(path)).get("TASKS")
+        raise UserError(f"{option}= takes a Python file, and {path} is not one")
+    return runpy.run_path(str(path))
+
+
+def _custom_tasks(path: Path) -> list[CustomTask]:
+    tasks = _run("kernel", path).get("TASKS")
     if not isinstance(tasks, list | tuple) or not tasks or not all(isinstance(task, CustomTask) for task in tasks):
         raise UserError(f"{path} must set TASKS to a list of tasks, each from {CustomKernel.__name__}(...).task(...)")
     return list(tasks)

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from collectors.device import Device
+from collectors.errors import DeviceError
 from collectors.files import cache_folder
+from collectors.targets import LOCAL_NAME, find_targets
 from costmodel.models.analytic import Analytic
 from costmodel.models.interface import DESCRIPTION_FILE, FORMAT, CostModel, ModelError, Provenance
 from costmodel.shipped import shipped
@@ -67,6 +69,17 @@ def usual_model(device: Device) -> ModelLike:
     """The one that `costmodel adapt` kept for this device, or else the shipped one."""
     folder = adapted_folder(device)
     return folder if (folder / DESCRIPTION_FILE).is_file() else DEFAULT_MODEL
+
+
+def known_device(name: str, model: ModelLike | None = None) -> Device:
+    """This host's, or one that the model or the shipped ones were trained on."""
+    if LOCAL_NAME.fullmatch(name):
+        return find_targets(name)[0].device
+    seen = (provenance_of(m, kind).devices for m in (DEFAULT_MODEL, model or DEFAULT_MODEL) for kind in SHIPPED_FOR)
+    known = {other: spec for devices in seen for other, spec in devices.items()}
+    if name.lower() not in known:
+        raise DeviceError(f"unknown device {name!r}; use auto, cpu or cuda for this host, or one of {', '.join(known)}")
+    return Device.from_json(known[name.lower()])
 
 
 def provenance_of(model: ModelLike, device_kind: str) -> Provenance:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from costmodel.kernels.lowering.loops import Group, coalesced, loads, stride, with_offsets
 from costmodel.tasks.affine import Affine, Index, plain, row_major, volume
-from costmodel.tasks.formula import Guard, Load, Reduce, Shape, Value, call, factors, rewritten, walk
+from costmodel.tasks.formula import Guard, Load, Reduce, Shape, Value, call, factors, rewritten, substituted, walk
 
 SUMS = Load("sums", (Affine(),))  # stands for the product in an epilogue
 MOST_FACTORS = 6
@@ -143,10 +143,11 @@ def contraction_of(value: Value, output: Load, indices: Group, shapes: Mapping[s
     for side, offsets in zip((x, w), flat, strict=True):
         own = tuple(index for index in used if index in side.free and index not in batch)
         operands.append(Operand(offsets, batch, own, summed, _image(side, own, summed, shapes)))
-    epilogue = with_offsets(
-        rewritten(value, lambda part: SUMS if part is product else part), {**shapes, SUMS.tensor: (1,)}
+    unused = dict.fromkeys(set(indices) - set(used), Affine())  # each has extent 1
+    epilogue, place = (
+        substituted(with_offsets(part, {**shapes, SUMS.tensor: (1,)}), unused)
+        for part in (rewritten(value, lambda part: SUMS if part is product else part), output)
     )
-    place = with_offsets(output, shapes)
     assert isinstance(place, Load)
     return Contraction(operands[0], operands[1], epilogue, place)
 

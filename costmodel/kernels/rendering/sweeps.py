@@ -7,7 +7,8 @@ from costmodel.kernels.lowering.nest import Nest
 from costmodel.kernels.lowering.row_wise import Pass, RowWise
 from costmodel.kernels.rendering.body import COMBINE, Body, applied, literal
 from costmodel.kernels.rendering.frame import Frame
-from costmodel.tasks.formula import Guard, Load, Value, walk
+from costmodel.tasks.affine import Affine
+from costmodel.tasks.formula import Bound, Guard, Load, Value, rewritten, walk
 from costmodel.tasks.functions import REDUCTIONS
 
 MOST_KEPT = 2
@@ -18,7 +19,10 @@ def nest_function(frame: Frame, nest: Nest, width: int) -> str:
     body = Body(frame, nest.column, width)
     body.decode(nest.outer, "outer")
     with body.block(f"EACH_ROW({body.variable(nest.row)})"):
-        _sweep(body, "end", lambda: body.store(nest.place, nest.value))
+        interior, unpadded = _interior(nest) if frame.language == "c" else ([], nest.value)
+        # Away from the borders the bounds are tested once for the row, and not for each term of each vector.
+        quick = (" && ".join(map(body.holds, interior)), lambda: body.store(nest.place, unpadded)) if interior else None
+        _sweep(body, "end", lambda: body.store(nest.place, nest.value), quick)
     return body.function("void tile(const Frame* f, count outer, offset top, offset bottom, offset begin, offset end)")
 
 
@@ -98,11 +102,35 @@ def _unguarded(value: Value, ends: set[Value]) -> list[Value]:
     return list(walk(value, enter=lambda part: part not in ends and not isinstance(part, Guard)))
 
 
-def _sweep(body: Body, end: str, vector: Callable[[], None]) -> None:
+def _interior(nest: Nest) -> tuple[list[Bound], Value]:
+    """Bounds under which a whole row needs no padding from its windows, and its value there."""
+    own, tests = {*nest.outer, nest.row}, list[Bound]()
+
+    def unpadded(part: Value) -> Value:
+        if not isinstance(part, Guard) or any(nest.column in where.indices for where in part.affines):
+            return part
+        for where, size in part.bounds:
+            window = Affine.of((term for term in where.terms if term[0] not in own), where.constant)
+            row = [term for term in where.terms if term[0] in own]
+            tests.extend((Affine.of(row, end), size) for end in (window.lowest, window.highest))
+        return part.body
+
+    value = rewritten(nest.value, unpadded) if nest.value.depth else nest.value
+    return list(dict.fromkeys(tests)), value
+
+
+def _sweep(
+    body: Body, end: str, vector: Callable[[], None], quick: tuple[str, Callable[[], None]] | None = None
+) -> None:
     """In C the whole vectors and the ragged one get a copy each, so that the first need no masks."""
-    for macro in ("EACH_WHOLE", "THE_REST") if body.frame.language == "c" else ("EACH_VECTOR",):
-        with body.block(f"{macro}({body.variable(body.along)}, {end})"):
-            body.add(
-                f"const lanes mask = {'ALL' if macro == 'EACH_WHOLE' else f'first({end} - {body.variable(body.along)}, U)'};"
-            )
-            vector()
+    column = body.variable(body.along)
+    ragged = f"first({end} - {column}, U)"
+    if body.frame.language == "c":
+        loops = [(f"{'else ' * bool(quick)}EACH_WHOLE", "ALL", vector), ("THE_REST", ragged, vector)]
+        loops[:0] = [(f"if ({quick[0]}) EACH_WHOLE", "ALL", quick[1])] if quick else []
+    else:
+        loops = [("EACH_VECTOR", ragged, vector)]
+    for loop, mask, lines in loops:
+        with body.block(f"{loop}({column}, {end})"):
+            body.add(f"const lanes mask = {mask};")
+            lines()
