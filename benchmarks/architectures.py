@@ -1,4 +1,4 @@
-"""Real architectures with random weights, from torchvision and transformers, which the benchmarks that use this need."""
+"""Real architectures with random weights, from torchvision and transformers (install both first)."""
 
 from functools import partial
 

@@ -1,17 +1,25 @@
 """Tuned kernels beside NumPy and PyTorch on a CPU, or cuBLAS and cuDNN on a GPU."""
 
 import argparse
+import ctypes
+import math
 import time
+import timeit
+from functools import cache, partial
 from pathlib import Path
 from statistics import geometric_mean
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 import costmodel
+from collectors.builder import Builder
 from collectors.collector import Collector
+from collectors.program import Source
 from collectors.targets import find_targets
 from costmodel.cli.display import progress_bars, show_table
+from costmodel.cli.plots import plot_speed_ups
+from costmodel.kernels.cpu.sources import ISAS
+from costmodel.kernels.cuda.costs import tensor_flops
 from costmodel.search.loop import Budget
 from costmodel.search.method import Method
 from costmodel.search.runners import LiveRunner
@@ -19,6 +27,44 @@ from costmodel.search.tuning import Tuner
 from costmodel.search.vendor import OURS, compare, speed_up
 
 TRIALS = {"cpu": 32, "cuda": 16}
+PACKED = "packed"
+LARGE_FLOPS = 1e9
+# Twelve independent sums on every thread, which is all that the FMA units can take.
+PEAK = """
+typedef float vec __attribute__((vector_size(4 * LANES)));
+void kernel(long steps, int threads) {
+#pragma omp parallel num_threads(threads)
+  {
+    volatile float seed = 0.5f;
+    vec sums[12], factor = seed - (vec){0};
+    for (int j = 0; j < 12; j++) sums[j] = factor + (float)j;
+    for (long i = 0; i < steps; i++)
+#pragma GCC unroll 12
+      for (int j = 0; j < 12; j++) sums[j] = sums[j] * factor + factor;
+    for (int j = 0; j < 12; j++) seed += sums[j][0] + sums[j][LANES - 1];
+  }
+}
+"""
+PEAK_STEPS = 5_000_000
+
+
+def roofline_gflops(task, target) -> float:
+    """On a CPU the FMA peak, measured now. On a GPU the lower of its rated arithmetic and what its memory can feed."""
+    device = target.device
+    if device.kind == "cuda":
+        rated = tensor_flops(device) * device.units * device.clock_mhz / 1e3
+        return min(rated, device.memory_gb_s * task.flops / sum(task.tensor_bytes))
+    isa = ISAS[device.isas[0]]
+    source = Source("c", f"#define LANES {isa.lanes}\n{PEAK}", ("-ffp-contract=fast", *isa.options))
+    spin = partial(ctypes.CDLL(Builder().require(source).path).kernel, ctypes.c_long(PEAK_STEPS), device.units)
+    time.sleep(0.3)  # for the libraries' threads to stop spinning
+    return 24 * isa.lanes * device.units * PEAK_STEPS / min(timeit.repeat(spin, number=1, repeat=7)) / 1e9
+
+
+def with_frozen_weights(kernel):
+    """It packs them at its first call, which the comparison does not time."""
+    frozen = cache(kernel.freeze)
+    return lambda x, w: frozen(w)(x)
 
 
 def main() -> None:
@@ -27,19 +73,29 @@ def main() -> None:
     parser.add_argument("--trials", type=int, help="default: 32 on a CPU, 16 on a GPU")
     parser.add_argument("--model", help="default: the shipped one")
     parser.add_argument("--out", type=Path, default=Path("runs/vendor"))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--largest-gflop", type=float, default=math.inf, help="leave out larger tasks")
     options = parser.parse_args()
     target = find_targets(options.device)[0]
     tasks = pd.read_csv(Path(__file__).with_name("tasks.csv"))
     if target.device.kind == "cpu":
-        tasks = tasks[(tasks["network"] == "bert-base") | tasks["task"].str.startswith("conv2d-b1-")]
+        tasks = tasks[tasks["network"].str.match("bert-base|qwen") | tasks["task"].str.startswith("conv2d-b1-")]
+    tasks = tasks[[costmodel.task(name).flops <= 1e9 * options.largest_gflop for name in tasks["task"]]]
     trials = TRIALS[target.device.kind] if options.trials is None else options.trials
     tuner, rows = Tuner(Budget(trials), Method(model=options.model), reuse=False), []
     with Collector(target) as collector, progress_bars() as progress:
         for name in tasks["task"]:
             start = time.perf_counter()
             result = tuner.tune(costmodel.task(name), LiveRunner(collector), progress)
-            tuning_s, times = time.perf_counter() - start, compare(result, target)
-            rows.append({"task": name, **times, "speed-up": speed_up(times), "tuning s": tuning_s})
+            tuning_s, packed = time.perf_counter() - start, {}
+            if target.device.kind == "cpu":
+                frozen = tuner.tune(costmodel.task(f"{name}-frozen"), LiveRunner(collector), progress).kernel
+                packed[PACKED] = with_frozen_weights(frozen)
+            times, gflops = compare(result, target, options.rounds, packed), roofline_gflops(result.task, target)
+            share = result.task.flops / times[OURS] / 1e3 / gflops
+            rows.append(
+                {"task": name, **times, "speed-up": speed_up(times), "of roofline": share, "tuning s": tuning_s}
+            )
             progress("Tasks", len(rows), len(tasks))
     table = pd.DataFrame(rows)
     show_table(table, f"Microseconds on {target.device.name} after {trials} trials")
@@ -49,14 +105,15 @@ def main() -> None:
             f"{label}: geometric mean {geometric_mean(part['speed-up']):.3f}, "
             f"worst {part['speed-up'].min():.3f}, by total time {total:.3f}"
         )
+    if PACKED in table:
+        ratios = table["speed-up"] * table[OURS] / table[PACKED]
+        print(f"with weights packed in advance: geometric mean {geometric_mean(ratios):.3f}, worst {ratios.min():.3f}")
+    large = table[[name.startswith("linear") and costmodel.task(name).flops >= LARGE_FLOPS for name in table["task"]]]
+    print(f"{len(large)} large linear tasks: median share of the roofline {large['of roofline'].median():.3f}")
     options.out.mkdir(parents=True, exist_ok=True)
     table.to_csv(options.out / "vendor.csv", index=False)
-    figure = Figure(figsize=(7, 1 + 0.22 * len(table)), dpi=110, layout="constrained")
-    axes = figure.add_subplot(xlabel="fastest library's time over ours", title=f"{target.device.name}, {trials} trials")
-    axes.barh(table["task"], table["speed-up"])
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_ylim(len(table) - 0.4, -0.6)
-    figure.savefig(options.out / "vendor.png")
+    speed_ups = table.set_index("task")[["speed-up"]].rename(columns={"speed-up": "over the fastest library"})
+    plot_speed_ups(speed_ups, f"{target.device.name}, {trials} trials", options.out / "vendor.png")
 
 
 if __name__ == "__main__":

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from collectors.measurement import CacheMode
@@ -58,7 +57,17 @@ class Workload:
 
 
 def dtype_of(name: str | None) -> np.dtype:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(_bfloat16_library().bfloat16 if name == "bfloat16" else name)
+
+
+def limits(dtype: np.dtype) -> np.finfo:
+    return np.finfo(dtype) if dtype.kind == "f" else _bfloat16_library().finfo(dtype)
+
+
+def _bfloat16_library() -> Any:
+    import ml_dtypes  # it takes a second to load beside torch
+
+    return ml_dtypes
 
 
 def expected_dtype(dtype: np.dtype) -> np.dtype:

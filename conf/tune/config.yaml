@@ -23,6 +23,7 @@ device: auto  # the first GPU, else the CPU; cpu, cpu:THREADS, cuda:N; or a reco
 dataset: null  # where a recorded device's records are, if they are not shipped
 seed: 0
 reuse: true  # answer from a kept search, or continue it
+specialize: false  # also try the winner with its sizes compiled in
 cache: cold  # cold empties L2 before each replay; warm does not
 build_limit_s: 60  # for compiling one program
 run_limit_s: 10  # for one launch

@@ -60,6 +60,15 @@ def plot_search(result: TuneResult, path: Path) -> None:
     figure.savefig(path)
 
 
+def plot_speed_ups(ratios: pd.DataFrame, title: str, path: Path) -> None:
+    """A bar for each column of each row."""
+    figure = Figure(figsize=(7, 1.2 + 0.1 * len(ratios) + 0.11 * ratios.size), dpi=110, layout="constrained")
+    axes = figure.add_subplot(title=_plain(title))
+    ratios[::-1].plot.barh(ax=axes, width=0.8, xlabel="its time over ours", ylabel="", legend="reverse")
+    axes.axvline(1, color="black", linewidth=0.8)
+    figure.savefig(path)
+
+
 def _figure(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(6.4, 4.4), dpi=130, layout="constrained")
     axes = figure.add_subplot(title=_plain(title), xlabel=x_label, ylabel=y_label)

@@ -63,7 +63,12 @@ def _results(options: Options, counts: Counter[Task], runner: Runner, progress: 
     shared = options.choice("budget", ("each", "shared")) == "shared"
     trials = options.whole("trials") if options.given("trials") else None
     seconds = options.number("seconds", 0, 1e8) if options.given("seconds") else None
-    tuner = Tuner(Budget.of(trials, seconds, len(counts) if shared else 1), method, options.switch("reuse"))
+    tuner = Tuner(
+        Budget.of(trials, seconds, len(counts) if shared else 1),
+        method,
+        options.switch("reuse"),
+        options.switch("specialize"),
+    )
     if shared:
         yield from tuner.tune_together(counts, runner, progress)
         return

@@ -44,7 +44,7 @@ def ranking(task: Operator, device: Device, model: ModelLike | None = None) -> R
     drafted = [
         space[at] for at in np.argsort(load_model("analytic").predict(task, device, space), kind="stable")[:DRAFTED]
     ]
-    if model is None and not {schedule.family for schedule in drafted} <= set(
+    if model is None and not catalog.planned_families(task, drafted) <= set(
         provenance_of(chosen, device.kind).families
     ):
         chosen = "analytic"

@@ -33,7 +33,7 @@ def encoder_layer(x: Tensor, width: int, heads: int, *given: Any) -> Tensor | No
         return None
 
     def attend(x: Tensor) -> Any:
-        return (multi_head_attention(x, x, x, width, heads, *projections, None, False) or [x])[0]  # type: ignore[call-arg]
+        return (multi_head_attention(x, x, x, width, heads, *projections, None, False) or [x])[0]
 
     def feed(x: Tensor) -> Tensor:
         return functional.linear(

@@ -20,6 +20,7 @@ from costmodel.kernels.freezing import split
 from costmodel.tasks.operators import Operator
 
 MOST_BINDINGS = 128  # one graph serves every layer of a network that breaks between its layers
+SAMPLED_VALUES = 8
 ALIGNMENT = 16  # of a GPU's wide loads
 
 Values = dict[Any, torch.Tensor]  # each starts at its buffer's first value, whatever its shape
@@ -136,7 +137,9 @@ class Execution:
 
     def _library_step(self, node: LibraryNode, finished: list[Buffer]) -> Step:
         viewers = {view: self._viewer(view) for view in node.views}
-        wanted = [view and (view.buffer, view.shape, tuple(self._graph.strides(view)[0])) for view in node.results]
+        wanted = [
+            (view.buffer, view.shape, tuple(self._graph.strides(view)[0])) if view else None for view in node.results
+        ]
 
         def step(values: Values) -> None:
             given = node.with_views(lambda view: viewers[view](values))
@@ -166,16 +169,9 @@ def _last_reads(nodes: Sequence[Node], kept: set[Buffer]) -> list[list[Buffer]]:
 
 
 def _state(weight: torch.Tensor) -> tuple[int, bytes]:
-    """It changes when the weight does. A write through `.data` is not counted, so on a CPU the first bytes are read too."""
-    start = (
-        ctypes.string_at(
-            weight.data_ptr(),
-            min(16, weight.element_size() * weight.numel()) if weight.is_contiguous() else weight.element_size(),
-        )
-        if weight.is_cpu and weight.numel()
-        else b""
-    )
-    return 0 if weight.is_inference() else weight._version, start
+    """It changes with the weight. PyTorch counts no write through `.data`, so on a CPU some values are read too."""
+    count = min(SAMPLED_VALUES if weight.is_contiguous() else 1, weight.numel()) * weight.is_cpu
+    return 0 if weight.is_inference() else weight._version, ctypes.string_at(weight.data_ptr(), count * weight.itemsize)
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,12 +1,13 @@
 """The named operator that a PyTorch call is, if it is one."""
 
 import math
+from collections.abc import Sequence
 
 from costmodel.graphs.graph import LibraryNode, View
 
 
 def operator_name(node: LibraryNode) -> str | None:
-    if not all(math.prod(view.shape) and view.buffer.dtype.is_floating_point for view in node.views):
+    if not all(0 not in view.shape and view.buffer.dtype.is_floating_point for view in node.views):
         return None
     if "scaled_dot_product" in node.label:
         q, k, v = (view.shape for view in node.views[:3])
@@ -52,6 +53,6 @@ def _image(view: View) -> str:
     return f"b{batch}-{height}x{width}x{channels}"
 
 
-def _window(*settings: list[int]) -> str | None:
+def _window(*settings: Sequence[int]) -> str | None:
     """Names have square windows only."""
     return "f{}s{}p{}".format(*(s[0] for s in settings)) if all(len(set(s)) == 1 for s in settings) else None

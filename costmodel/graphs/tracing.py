@@ -50,7 +50,8 @@ def is_scalar_argument(value: Any) -> bool:
 class _Recorder(TorchDispatchMode):
     def __init__(self, arguments: Sequence[Any], weights: Collection[int]) -> None:
         super().__init__()
-        self.graph, self.given, self.refusal = Graph({}, {}, [], []), dict[LibraryNode, Any](), None
+        self.graph, self.given = Graph({}, {}, [], []), dict[LibraryNode, Any]()
+        self.refusal: str | None = None
         self._views: dict[int, View] = {}
         self._starts: dict[Buffer, int] = {}  # in their storage
         self._alive: list[torch.Tensor] = []  # so that no id is used twice
@@ -92,7 +93,7 @@ class _Recorder(TorchDispatchMode):
         pure = function.namespace == "aten" and any(isinstance(item, torch.Tensor) for item in results)
         static, written = pure and all(view.buffer.static for view in views), []
         for item in results:
-            base = next((t for t in tensors if isinstance(item, torch.Tensor) and torch._C._is_alias_of(item, t)), None)
+            base = _base(item, tensors) if isinstance(item, torch.Tensor) else None
             if base is not None:
                 self._alias(item, base)
             written.append(self._new(item, static) if isinstance(item, torch.Tensor) and base is None else None)
@@ -135,7 +136,7 @@ class _Recorder(TorchDispatchMode):
         if not _is_plain(tensor):
             self.refuse("it has tensors that are sparse, complex or of a subclass")
             return View.whole(Buffer((), tensor.dtype, tensor.device, static))
-        by_stride = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+        by_stride = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
         orders = [list(range(tensor.ndim)), *[[0, 2, 3, 1]] * (tensor.ndim == 4), by_stride]
         order = next((order for order in orders if _is_dense(tensor, order)), None)
         offset = Affine.of(zip(indices, tensor.stride(), strict=True))
@@ -163,6 +164,10 @@ class _Recorder(TorchDispatchMode):
         self._alive.append(tensor)
         self._views[id(tensor)] = view
         return view
+
+
+def _base(result: torch.Tensor, arguments: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    return next((tensor for tensor in arguments if tensor.untyped_storage() is result.untyped_storage()), None)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

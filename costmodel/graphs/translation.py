@@ -25,7 +25,7 @@ def call_key(node: LibraryNode) -> str:
 
 
 def translate(graph: Graph, covers: Callable[[Buffer], bool], library: Collection[str] = ()) -> Graph:
-    """`library` has the keys of calls that stay with PyTorch. So does work on weights alone, which may run only once."""
+    """`library` has the keys of calls that stay with PyTorch. So does work on weights alone, which can run once."""
     used, nodes = graph.returned | graph.readers().keys(), list[Node]()
     for node in graph.nodes:
         assert isinstance(node, LibraryNode)

@@ -85,6 +85,15 @@ def parameters(task: Task) -> list[Parameter]:
     return [*inputs, Parameter("y", "output", dtype, task.output_shape)]
 
 
+def planned_families(task: Task, schedules: Sequence[Schedule]) -> set[str]:
+    """As models see them: a chain counts as its longest stage."""
+    one_of_each = {(schedule.form, schedule.get("fusion")): schedule for schedule in schedules}.values()
+    return {
+        chain.leading_family(task, s) if s.family == chain.NAME and isinstance(task, Operator) else s.family
+        for s in one_of_each
+    }
+
+
 def plans(task: Task, schedules: Sequence[Schedule], device: Device) -> Iterator[tuple[str, np.ndarray, Plan]]:
     """The schedules in sets that differ only in numbers: each set's family, positions and plan."""
     for family, rows, knobs in by_form(schedules):
@@ -94,6 +103,7 @@ def plans(task: Task, schedules: Sequence[Schedule], device: Device) -> Iterator
             yield family, rows, FAMILIES[family].plan(chain.parts(task, first)[0][0], knobs, device)
         elif isinstance(task, Operator) and family == chain.NAME:
             for same in (knobs["fusion"] == number for number in np.unique(knobs["fusion"])):
-                yield family, rows[same], chain.plan(task, {k: column[same] for k, column in knobs.items()}, device)
+                plan = chain.plan(task, {k: column[same] for k, column in knobs.items()}, device)
+                yield chain.leading_family(task, schedules[rows[same][0]]), rows[same], plan
         else:
             yield family, rows, knob_plan(knobs)

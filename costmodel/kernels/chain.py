@@ -48,7 +48,7 @@ def parts(task: Operator, schedule: Schedule) -> list[tuple[Stage, Schedule]]:
         return [(_fusion(task, 0, 1)[0], schedule)]
     own = [knobs | ({FIXED: 1} if schedule.fixed else {}) for knobs in _stage_knobs(schedule)]
     stages = _fusion(task, schedule["fusion"], len(own))
-    return [(stage, Schedule.of(knobs.pop("family"), **knobs)) for stage, knobs in zip(stages, own, strict=True)]
+    return [(stage, Schedule.of(str(knobs.pop("family")), **knobs)) for stage, knobs in zip(stages, own, strict=True)]
 
 
 def program(task: Operator, schedule: Schedule, device: Device) -> Program:
@@ -84,6 +84,13 @@ def plan(task: Operator, knobs: Knobs, device: Device) -> Plan:
     second = {f"second.{name}": column for other in others[-1:] for name, column in other.knobs.items()}
     facts = {**longest.facts, "kernels": len(timed), "longest_share": longest.time_us / total_us}
     return replace(longest, knobs={**longest.knobs, **second}, time_us=total_us, facts=facts)
+
+
+def leading_family(task: Operator, schedule: Schedule) -> str:
+    """That of the stage whose plan stands for the chain. A model that knows it can rank the chain."""
+    stages = enumerate(fusions(task)[schedule["fusion"]], 1)
+    *_, (at, _) = sorted((pair for pair in stages if not pair[1].output.frozen), key=lambda pair: pair[1].weight)
+    return schedule[f"{at}.family"]
 
 
 def estimate_us(stage: Stage, schedules: Sequence[Schedule], device: Device) -> np.ndarray:

@@ -49,10 +49,11 @@ class Family(Protocol):
 @cache
 def device_code(*names: str) -> str:
     """The files' text, with what they include in place, so that a source is whole and its cache key covers it all."""
-    paths = [Path(__file__).parent / name for name in names]
-    return "".join(
-        INCLUDE.sub(lambda line, path=path: path.with_name(line[1]).read_text(), path.read_text()) for path in paths
-    )  # type: ignore[misc]
+    return "".join(_with_includes(Path(__file__).parent / name) for name in names)
+
+
+def _with_includes(path: Path) -> str:
+    return INCLUDE.sub(lambda line: path.with_name(line[1]).read_text(), path.read_text())
 
 
 def product_of(stage: Stage) -> Contraction:

@@ -34,7 +34,7 @@ class Schedule(Mapping[str, Any]):
         """The knobs as records store them. Equal schedules give equal text."""
         return json.dumps(self._values, separators=(",", ":"))
 
-    @property
+    @cached_property
     def form(self) -> tuple[Any, ...]:
         """All that is not a number: the family, the knobs' names, and their values that are words."""
         return self.family, *(f"{name}={value}" if isinstance(value, str) else name for name, value in self.knobs)

@@ -5,12 +5,11 @@ import os
 import warnings
 from collections.abc import Iterator
 
-import ml_dtypes
 import numpy as np
 
 from collectors.device import Device
 from collectors.errors import TooLarge
-from collectors.workload import Buffer, Workload, dtype_of
+from collectors.workload import Buffer, Workload, dtype_of, limits
 from costmodel.kernels.lowering.loops import loads
 from costmodel.tasks.affine import volume
 from costmodel.tasks.errors import TaskError
@@ -40,7 +39,7 @@ def operator_workload(task: Operator, device: Device, seed: int = 0) -> Workload
     for inputs in _test_inputs(task.formula, dtype, np.random.default_rng(seed)):
         exact = evaluate(task.formula, inputs)
         finite = np.abs(exact[np.isfinite(exact)]) if np.isinf(exact).any() else np.abs(exact)
-        if finite.size and not np.isnan(exact).any() and finite.max() < float(ml_dtypes.finfo(dtype).max):
+        if finite.size and not np.isnan(exact).any() and finite.max() < float(limits(dtype).max):
             break
     else:
         raise TaskError(
@@ -51,7 +50,7 @@ def operator_workload(task: Operator, device: Device, seed: int = 0) -> Workload
         # A few outputs can all cancel to nearly 0, while their rounding errors stay those of a typical one.
         scale = max(1.0, float(finite.max()))
     else:
-        scale = max(float(finite.max()), float(ml_dtypes.finfo(dtype).smallest_normal), 1e-30)
+        scale = max(float(finite.max()), float(limits(dtype).smallest_normal), 1e-30)
         allowed = min(
             allowed + 3 * _sensitivity(task.formula, inputs, exact, dtype) / scale,
             max(allowed, LOOSEST[dtype.itemsize]),
@@ -64,7 +63,7 @@ def operator_workload(task: Operator, device: Device, seed: int = 0) -> Workload
 def tolerance(dtype: np.dtype, terms: int) -> float:
     """As a share of the largest output: rounding to the dtype, plus the drift of a float32 sum of so many terms."""
     summed_in = np.float64 if dtype == np.float64 else np.float32
-    return 2 * float(ml_dtypes.finfo(dtype).eps) + 4 * float(np.finfo(summed_in).eps) * math.sqrt(terms)
+    return 2 * float(limits(dtype).eps) + 4 * float(np.finfo(summed_in).eps) * math.sqrt(terms)
 
 
 def launch_count(task: Operator, device: Device) -> int:
@@ -75,7 +74,7 @@ def launch_count(task: Operator, device: Device) -> int:
 
 
 def _test_inputs(formula: Formula, dtype: np.dtype, random: np.random.Generator) -> Iterator[list[np.ndarray]]:
-    """Normal values, except under a root, a logarithm or a division. Then other ranges, in case those are not enough."""
+    """Normal values, except under a root, a logarithm or a division. Then other ranges, if those fail."""
     positive, scales = _needing_positive(formula), _weight_scales(formula)
     for usual, low, high in ((True, 0.5, 1.5), (False, 0.05, 0.2), (False, 8, 16)):
         yield [
@@ -130,7 +129,7 @@ def _needing_positive(formula: Formula) -> set[str]:
 
 def _sensitivity(formula: Formula, inputs: list[np.ndarray], exact: np.ndarray, dtype: np.dtype) -> float:
     """How far the result moves when every value on the way is rounded, as it may be in a kernel or between two."""
-    noise, epsilon = np.random.default_rng(1).uniform(-1, 1, NOISE_VALUES), float(ml_dtypes.finfo(dtype).eps)
+    noise, epsilon = np.random.default_rng(1).uniform(-1, 1, NOISE_VALUES), float(limits(dtype).eps)
     starts = iter(np.random.default_rng(2).integers(NOISE_VALUES, size=1 << 16))
 
     def rounded(values: np.ndarray, terms: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from collectors.device import Device
+from costmodel.kernels import catalog
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import DEVICE_FACTS
 from costmodel.models.interface import CostModel, ModelError, Provenance
@@ -30,7 +31,7 @@ def checked_prediction(model: CostModel, task: Task, device: Device, schedules: 
 
 
 def doubts(seen: Provenance, task: Task, device: Device, schedules: Sequence[Schedule]) -> Iterator[str]:
-    for family in sorted({schedule.family for schedule in schedules} - set(seen.families)):
+    for family in sorted(catalog.planned_families(task, schedules) - set(seen.families)):
         if seen.families:
             yield f"the training data has no program of the {family} family"
     if not seen.tasks:

@@ -61,7 +61,7 @@ class Method:
         return Space.listed(candidates)
 
     def strategy(self, task: Task, device: Device, space: Space, trials: int = USUAL_TRIALS) -> Strategy:
-        random, model = np.random.default_rng(self.seed), self._model_for(device, space)
+        random, model = np.random.default_rng(self.seed), self._model_for(task, device, space)
         if self.search == "random":
             return ListedSearch(space.candidates, random)
         planned = isinstance(task, Operator) or isinstance(space.candidates[0], Trace)
@@ -92,7 +92,7 @@ class Method:
     def key(self, task: Task, runner: Runner, space: Space) -> dict[str, Any]:
         """All that a kept search must agree in. A task's name fixes its layout."""
         device, one_of_each = runner.device, {schedule.family: schedule for schedule in space.candidates}
-        models = {"model": self._model_for(device, space), "draft": self.draft}
+        models = {"model": self._model_for(task, device, space), "draft": self.draft}
         return {
             **vars(
                 replace(self, seed=int(self.seed), workspace_bytes=self.workspace_bytes and int(self.workspace_bytes))
@@ -106,11 +106,11 @@ class Method:
             "candidates": len(space.candidates),
         }
 
-    def _model_for(self, device: Device, space: Space) -> ModelLike:
+    def _model_for(self, task: Task, device: Device, space: Space) -> ModelLike:
         """By default the adapted or the shipped model, unless it has no data on these families."""
         if self.model is not None or self.search == "random":
             return self.model or "analytic"
-        model, families = usual_model(device), {schedule.family for schedule in space.candidates}
+        model, families = usual_model(device), catalog.planned_families(task, space.candidates)
         learns = self.search in ("moses", "finetune")
         return model if learns or families <= set(provenance_of(model, device.kind).families) else "analytic"
 

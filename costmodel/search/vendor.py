@@ -19,35 +19,37 @@ from collectors.workload import Workload, relative_error
 from costmodel.kernels import catalog
 from costmodel.search.loop import TuningError
 from costmodel.search.result import TuneResult
-from costmodel.tasks.operators import Conv2d, Product
+from costmodel.tasks.operators import Conv2d, Operator, Product
 
 OURS = "costmodel"
+LIBRARIES = ("NumPy", "PyTorch", "cuBLAS", "cuDNN")
 # A library's threads spin for a while after a call, and would slow the next one's turn. Each runs this long untimed.
 WARM_UP_S = 0.15
 TURN_S = 0.05
 LIBRARY_TOLERANCE = 1e-2  # only to prove that all compute the same thing
 
 Turn = Callable[[], float]
+Calls = Mapping[str, Callable[..., Any]]
 
 
-def compare(result: TuneResult, target: Target, rounds: int = 7) -> dict[str, float]:
-    """The median microseconds of our kernel, under `OURS`, and of each library."""
-    task = result.task
-    assert isinstance(task, Product)
+def compare(result: TuneResult, target: Target, rounds: int = 7, rivals: Calls | None = None) -> dict[str, float]:
+    """The median microseconds of our kernel, under `OURS`; of a product's libraries; and of rivals, given tensors."""
+    task, calls = result.task, {OURS: result.kernel, **(rivals or {})}
+    assert isinstance(task, Operator)
     with (
         locked(target.lock_path),
         threadpool_limits(target.device.units if target.device.kind == "cpu" else None),
         torch.no_grad(),
     ):
         workload = catalog.workload(task, target.device)
-        turns = (_cpu_turns if target.device.kind == "cpu" else _gpu_turns)(task, result.kernel, workload, target)
+        turns = (_cpu_turns if target.device.kind == "cpu" else _gpu_turns)(task, calls, workload, target)
         timings = [{name: turn() for name, turn in turns.items()} for _ in range(rounds)]
     return {name: statistics.median(timing[name] for timing in timings) for name in turns}
 
 
 def speed_up(times_us: Mapping[str, float]) -> float:
     """Over the fastest library."""
-    return min(time_us for name, time_us in times_us.items() if name != OURS) / times_us[OURS]
+    return min(time_us for name, time_us in times_us.items() if name in LIBRARIES) / times_us[OURS]
 
 
 def with_torch(task: Product, x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
@@ -68,14 +70,13 @@ def with_numpy(task: Product, x: np.ndarray, w: np.ndarray) -> np.ndarray:
     return x.reshape(m, k) @ w.reshape(n, k).T
 
 
-def _cpu_turns(task: Product, kernel: Callable[..., Any], workload: Workload, target: Target) -> dict[str, Turn]:
+def _cpu_turns(task: Operator, functions: Calls, workload: Workload, target: Target) -> dict[str, Turn]:
     """Each is called as a user would call it, so every call packs its operands and allocates its result."""
-    x, w = (np.asarray(buffer.initial) for buffer in workload.buffers[:2])
-    calls: dict[str, Callable[[], Any]] = {
-        OURS: partial(kernel, x, w),
-        "NumPy": partial(with_numpy, task, x, w),
-        "PyTorch": partial(with_torch, task, torch.from_numpy(x), torch.from_numpy(w)),
-    }
+    arrays = [np.asarray(buffer.initial) for buffer in workload.buffers[:-1]]
+    tensors = list(map(torch.from_numpy, arrays))
+    calls = {name: partial(call, *(arrays if name == OURS else tensors)) for name, call in functions.items()}
+    if isinstance(task, Product):
+        calls |= {"NumPy": partial(with_numpy, task, *arrays), "PyTorch": partial(with_torch, task, *tensors)}
     _require_agreement({name: np.asarray(call()) for name, call in calls.items()}, workload)
 
     def turn(call: Callable[[], Any]) -> float:
@@ -94,7 +95,7 @@ def _call_for(call: Callable[[], Any], seconds: float, fewest: int) -> list[floa
     return times_us
 
 
-def _gpu_turns(task: Product, kernel: Callable[..., Any], workload: Workload, target: Target) -> dict[str, Turn]:
+def _gpu_turns(task: Operator, functions: Calls, workload: Workload, target: Target) -> dict[str, Turn]:
     """By the collector's method: a graph of launches, each on its own tensors, with L2 emptied before each replay."""
     import cupy as cp
 
@@ -104,14 +105,13 @@ def _gpu_turns(task: Product, kernel: Callable[..., Any], workload: Workload, ta
     timer = CudaTimer(target, Builder().require(harness_source(target.device)))
     previous.use()
     stream = torch.cuda.ExternalStream(timer.stream.ptr, target.ordinal)
-    calls: dict[str, Callable[..., Any]] = {
-        OURS: kernel,
-        "cuDNN" if isinstance(task, Conv2d) else "cuBLAS": partial(with_torch, task),
-    }
+    calls = dict(functions)
+    if isinstance(task, Product):
+        calls["cuDNN" if isinstance(task, Conv2d) else "cuBLAS"] = partial(with_torch, task)
     graphs = {name: torch.cuda.CUDAGraph() for name in calls}
     with torch.cuda.stream(stream), torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
         copies = [
-            [torch.from_numpy(np.asarray(b.initial)).to(stream.device) for b in workload.buffers[:2]]
+            [torch.from_numpy(np.asarray(b.initial)).to(stream.device) for b in workload.buffers[:-1]]
             for _ in range(workload.launches)
         ]
         # This first call also lets cuDNN choose its algorithm, and ours allocate its workspace.
@@ -134,5 +134,5 @@ def _gpu_turns(task: Product, kernel: Callable[..., Any], workload: Workload, ta
 
 def _require_agreement(results: Mapping[str, np.ndarray], workload: Workload) -> None:
     for name, result in results.items():
-        if (error := relative_error(result, workload.buffers[2])) > LIBRARY_TOLERANCE:
+        if (error := relative_error(result, workload.buffers[-1])) > LIBRARY_TOLERANCE:
             raise TuningError(f"{name} is off by {error:.3g}, so the comparison would mean nothing")

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from costmodel.tasks.affine import Affine, Index, plain
 
@@ -16,7 +16,7 @@ Bound = tuple[Affine, int]  # holds where 0 <= the sum < the size
 class Interned(type):
     """Equal values are one object. So they compare in constant time, and a shared part is computed once."""
 
-    _known: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+    _known: ClassVar[weakref.WeakValueDictionary[Any, Any]] = weakref.WeakValueDictionary()
     _lock = threading.Lock()
 
     def __call__(cls, *parts: Any) -> Any:

@@ -123,7 +123,16 @@ def _task(name: str, dtype: str | None) -> Operator:
 
 def _spelt(kind: str, sizes: dict[str, Any]) -> str:
     """Without leading zeros, or options that have their usual value."""
-    before = {"batch": "-b", "heads": "-h", "outputs": "-o", "filter": "-f", "stride": "s", "padding": "p", "dilation": "d", "groups": "g"}  # fmt: skip
+    before = {
+        "batch": "-b",
+        "heads": "-h",
+        "outputs": "-o",
+        "filter": "-f",
+        "stride": "s",
+        "padding": "p",
+        "dilation": "d",
+        "groups": "g",
+    }
     before |= dict.fromkeys(("m", "height", "queries", "layout", "causal"), "-")
     return kind + "".join(f"{before.get(size, 'x')}{value}" for size, value in sizes.items())
 

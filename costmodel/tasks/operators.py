@@ -229,5 +229,5 @@ class Conv2d(Product):
 
     @property
     def text(self) -> str:
-        stride, padding = self.stride, self.padding
-        return f"y[b,p,q,o] = sum(x[b,{stride}*p+r-{padding},{stride}*q+s-{padding},c] * w[o,r,s,c], r={self.filter}, s={self.filter})"
+        rows, columns = (f"{self.stride}*{at}+{tap}-{self.padding}" for at, tap in ("pr", "qs"))
+        return f"y[b,p,q,o] = sum(x[b,{rows},{columns},c] * w[o,r,s,c], r={self.filter}, s={self.filter})"

@@ -24,7 +24,14 @@ LARGEST_NUMBER = 3.4028235e38
 NUMBERS = {"inf": math.inf, "pi": math.pi}
 BINARY = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
 # The function, and whether its arguments change places.
-COMPARISONS = {ast.Lt: ("lt", 1), ast.LtE: ("le", 1), ast.Gt: ("lt", -1), ast.GtE: ("le", -1), ast.Eq: ("eq", 1), ast.NotEq: ("ne", 1)}  # fmt: skip
+COMPARISONS = {
+    ast.Lt: ("lt", 1),
+    ast.LtE: ("le", 1),
+    ast.Gt: ("lt", -1),
+    ast.GtE: ("le", -1),
+    ast.Eq: ("eq", 1),
+    ast.NotEq: ("ne", 1),
+}
 OF_TWO = {"max": "maximum", "min": "minimum"}
 NAMED = sorted({*FUNCTIONS, *REDUCTIONS} - {*INFIX, "neg"})
 

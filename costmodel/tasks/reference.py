@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -71,9 +72,10 @@ class _Evaluator:
             (max(0, -s.lowest), max(0, s.highest + 1 - n)) for s, n in zip(load.subscripts, array.shape, strict=True)
         ]
         padded = np.pad(array, margins) if np.any(margins) else array
-        start = padded[
-            (*(slice(s.constant + before, None) for s, (before, _) in zip(load.subscripts, margins, strict=True)), ...)
+        corner: list[Any] = [
+            slice(s.constant + low, None) for s, (low, _) in zip(load.subscripts, margins, strict=True)
         ]
+        start = padded[(*corner, ...)]
         strides = [
             sum(s.factor(index) * step for s, step in zip(load.subscripts, padded.strides, strict=True))
             for index in axes

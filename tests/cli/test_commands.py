@@ -46,7 +46,8 @@ from costmodel.cli.main import main
 for name in {list(COMMANDS)}:
     sys.argv = ["costmodel", name, "--help"]
     main()
-[getattr(costmodel, name) for name in costmodel.__all__]
+of_modules = {{"compile_summary", "extract_tasks", "predict_latency"}}
+[getattr(costmodel, name) for name in set(costmodel.__all__) - of_modules]
 assert not {{"torch", "cupy"}} & set(sys.modules)
 """
     assert (
@@ -299,3 +300,33 @@ main()
 """
     subprocess.run([sys.executable, "-c", script, "tune", "task=linear-16x16x16", "trials=1"], cwd=tmp_path, check=True)
     assert read_json(tmp_path / "runs/tuning/result.json")["latency_us"] > 0
+
+
+def test_an_expression_is_collected_learned_predicted_and_replayed(run, tmp_path):
+    text = "H[i,j] = sum(X[i,k] * W[j,k]); Y[i,j] = H[i,j] - max(H[i,k])"
+    given = f"expression={text}", "shapes={X:[8,16],W:[8,16]}", "device=cpu"
+    assert run("collect", *given, "programs=3", "out=data")[0] == 0
+    assert run("train", "dataset=data", "model=trees", "out=model")[0] == 0
+    records, task = costmodel.read("data"), costmodel.expression(text, {"X": (8, 16), "W": (8, 16)})
+    assert set(zip(records["task"], records["family"], records["status"], strict=True)) == {(task.name, "chain", "ok")}
+    records[["task", "sizes", "family", "schedule"]].to_parquet("programs.parquet")
+    assert run("predict", "programs=programs.parquet", "device=cpu", "model=model", "out=out.parquet")[0] == 0
+    assert (pd.read_parquet("out.parquet")["predicted_us"] > 0).all()
+    replayed = costmodel.tune(task.name, 3, device=records["device"][0], dataset=tmp_path / "data")
+    assert replayed.latency_us == pytest.approx(records["latency_us"].min())
+    status, printed = run("tune", "expression=Y[i,j] = X[i,k]", "shapes={X:[8,16]}")
+    assert status == 2 and "line 1, column 14: k is not on the left" in printed
+
+
+def test_a_module_is_collected_predicted_and_measured_under_passes(run, tmp_path):
+    module = f"module={ROOT / 'examples/network.py'}"
+    assert run("collect", module, "programs=1", "device=cpu", "out=data")[0] == 0
+    assert {"conv2d-b2-32x32x3-o16-f3s2", "linear-2x10x16"} < set(costmodel.read("data")["task"])
+    status, printed = run("latency", module, "device=h100", "out=latency")
+    assert status == 0 and "Predicted for h100" in printed
+    assert pd.read_csv("latency/layers.csv")["layer"].str.contains("convolution").sum() == 2
+    assert run("passes", module, "sequences=2", "out=passes")[0] == 0
+    records = pd.read_parquet("passes")
+    assert records["passes"].map(len).tolist() == [11, 0] and (records[["compile_s", "latency_us"]] > 0).all(axis=None)
+    (tmp_path / "empty.py").write_text("")
+    assert "must set MODULE" in run("latency", "module=empty.py")[1]

@@ -101,9 +101,17 @@ def test_the_shipped_selector_goes_by_structure():
 
 def test_a_module_gives_its_tasks_with_their_counts_and_stays_as_it_was():
     image, text = Convolutional(), Attentive()
-    assert {task.name: count for task, count in costmodel.extract_tasks(text, text.example()).items() if "expression" not in task.name} == {
-        "linear-18x24x24": 4, "bmm-b6-9x9x8": 1, "softmax-54x9": 1, "bmm-b6-9x8x9": 1, "layernorm-18x24": 1,
-    }  # fmt: skip
+    assert {
+        task.name: count
+        for task, count in costmodel.extract_tasks(text, text.example()).items()
+        if "expression" not in task.name
+    } == {
+        "linear-18x24x24": 4,
+        "bmm-b6-9x9x8": 1,
+        "softmax-54x9": 1,
+        "bmm-b6-9x8x9": 1,
+        "layernorm-18x24": 1,
+    }
     assert {
         "conv2d-b2-19x15x3-o16-f3s2",
         "maxpool-b2-10x8x16-f3s2",

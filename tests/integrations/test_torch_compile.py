@@ -8,7 +8,18 @@ from costmodel.graphs import compiling
 from tests.graphs.networks import Attentive, Convolutional
 
 pytestmark = pytest.mark.filterwarnings("error:costmodel leaves")
-QUICK = {"passes": ["fold_constants", "fold_batch_norms", "propagate_layouts", "fuse_epilogues", "pack_weights", "reuse_buffers"], "compare": False, "model": "analytic"}  # fmt: skip
+QUICK = {
+    "passes": [
+        "fold_constants",
+        "fold_batch_norms",
+        "propagate_layouts",
+        "fuse_epilogues",
+        "pack_weights",
+        "reuse_buffers",
+    ],
+    "compare": False,
+    "model": "analytic",
+}
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ def reordered(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def propagate_layouts(graph: Graph) -> None:
-    """Convolutions and pools write channels last, and so does whatever follows them, until a reshape needs the old order."""
+    """Convolutions and pools write channels last, as does what follows them, until a reshape needs the old order."""
     readers, writers, copies = graph.readers(), graph.writers(), dict[tuple[Buffer, tuple[int, ...]], Buffer]()
     kernels = [node for node in graph.nodes if isinstance(node, KernelNode)]
     for node in kernels:

@@ -42,16 +42,14 @@ def fold_batch_norms(graph: Graph) -> None:
         # The scale is computed just before the norm, so the convolution moves down to there.
         graph.nodes.remove(layer)
         at = next(at for at, node in enumerate(graph.nodes) if norm.output in node.writes)
+        graph.nodes.insert(at, layer)
         for view in layer.operands[1:]:
             scaled.append(new := view.buffer.like())
             graph.orders |= {new: graph.orders[view.buffer]} if view.buffer in graph.orders else {}
-            graph.nodes.insert(
-                at, LibraryNode(function=scaled_outputs, arguments=(view, scale), results=(replace(view, buffer=new),))
-            )
-            graph.nodes.insert(at := at + 1, layer)
-            graph.redirect(view.buffer, new, only=layer)
-            layer = graph.nodes.pop(at)
-        graph.nodes.insert(at, layer)
+            graph.redirect(view.buffer, new, only=graph.nodes[at])
+            result = replace(view, buffer=new)
+            graph.nodes.insert(at, LibraryNode(function=scaled_outputs, arguments=(view, scale), results=(result,)))
+            at += 1
     graph.fold(*scaled)
 
 
@@ -107,5 +105,5 @@ def merge_linears(graph: Graph) -> None:
 def pack_weights(graph: Graph) -> None:
     """Products take their weights as frozen, so their panels and Winograd transforms are made in advance."""
     products = [node for node in graph.nodes if isinstance(node, KernelNode) and PRODUCTS.intersection(node.kinds)]
-    graph.nodes = [replace(node, packed=True) if node in products else node for node in graph.nodes]  # type: ignore[call-arg]
+    graph.nodes = [replace(node, packed=True) if node in products else node for node in graph.nodes]
     graph.fold(*(buffer for node in products for buffer in node.reads if buffer.static))

@@ -31,7 +31,7 @@ def fuses_whole(formula: Formula) -> Stage | None:
 @lru_cache(maxsize=4096)
 def _fusions(formula: Formula, dtype: str, frozen: frozenset[int]) -> tuple[Fusion, ...]:
     found: dict[Fusion, None] = {}
-    for cutter, stored in _choices(formula, dtype, frozen):
+    for cutter, stored in dict.fromkeys(_choices(formula, dtype, frozen)):
         found.setdefault(cutter.fusion(cutter.fewest(stored)))
         if len(found) == MOST_FUSIONS:
             break
@@ -89,7 +89,7 @@ class _Cutter:
     def fusion(self, stored: Stored) -> Fusion:
         """Tensors between kernels are float32, unless a product takes them: tensor cores need the task's dtype."""
         stages = [self.stage(statement, stored) for statement in self._kernels(stored)]
-        products = [stage.contraction for stage in stages if stage.contraction]
+        products = [stage.contraction for stage in stages if stored and stage.contraction]
         wide = stored.difference(*(product.x.tensors | product.w.tensors for product in products))
         return tuple(
             replace(stage, tensors=tuple(replace(t, dtype="float32") if t.name in wide else t for t in stage.tensors))

@@ -115,9 +115,8 @@ class Body:
         for at, index in enumerate(value.indices):
             # A small window is compiled in and unrolled, so that its addresses and bounds leave the inner loop.
             small, i = volume(value.indices[at:]) <= SMALL_WINDOW and not value.body.depth, self.variable(index)
-            loops.append(
-                f"{'UNROLL ' * small}for (offset {i} = 0; {i} < {index.extent if small else self.frame.size(index.extent)}; {i}++)"
-            )
+            end = index.extent if small else self.frame.size(index.extent)
+            loops.append(f"{'UNROLL ' * small}for (offset {i} = 0; {i} < {end}; {i}++)")
         with self.block(" ".join(loops)):
             self.add(f"EACH {name}[u] = {applied(COMBINE[value.kind], f'{name}[u]', self.value(value.body))};")
         return name

@@ -85,7 +85,7 @@ def _pass(
 
 
 def _prefetched(row_wise: RowWise, at: int) -> list[Load]:
-    """Memory would idle while a row is swept again. So the second pass fetches the next row, and the first its output."""
+    """Memory would idle while a row is swept again. So pass 2 fetches the next row, and pass 1 the output."""
     first, row = row_wise.passes[0], row_wise.rows[-1]
     if at == 0:
         return [row_wise.place] * (
