@@ -20,8 +20,8 @@ from costmodel.shipped import shipped
 FORMAT = 1
 FORMAT_KEY = b"costmodel.passes_version"
 SECOND_IS_WORTH = 0.01  # a second of compiling must take this share off the latency
-LEAST_GAIN = 0.001  # for a change to the sequence
-RIDGE, ORDER_RIDGE = 0.003, 0.05
+LEAST_GAIN, LEAST_GAIN_OF_A_MOVE = 0.001, 0.02  # the many pairs' weights add up to more noise
+RIDGE, ORDER_RIDGE = 0.003, 1.0  # chosen by leaving out one training network at a time
 REWRITES = [name for name in PASSES if name not in ("reuse_buffers", "tune")]  # the two others only set a switch
 PAIRS = list(itertools.combinations(REWRITES, 2))
 
@@ -43,8 +43,15 @@ class Selector:
         centred = (
             table - table.groupby((records["network"] + "@" + records["device"]).to_numpy()).transform("mean")
         ).to_numpy()
-        x, penalty = centred[:, :-2], np.diag([RIDGE] * 2 * len(PASSES) + [ORDER_RIDGE] * len(PAIRS))
-        return cls(*np.linalg.solve(x.T @ x + penalty, x.T @ centred[:, -2:]).T)
+        x, of_pass = centred[:, :-2], np.arange(rows.shape[1]) < 2 * len(PASSES)
+        gram, moments = x.T @ x + np.diag(np.where(of_pass, RIDGE, ORDER_RIDGE)), x.T @ centred[:, -2:]
+        # Weights by which a pass would slow a network only cancel others, and mislead on a new architecture.
+        latency, used = np.zeros(len(gram)), np.ones(len(gram), bool)
+        while True:
+            latency[used] = np.linalg.solve(gram[used][:, used], moments[used, 0])
+            if latency[worst := np.argmax(latency[of_pass])] <= 0:
+                return cls(latency, np.linalg.solve(gram, moments[:, 1]))
+            latency[worst], used[worst] = 0, False
 
     def choose(self, found: Structure) -> tuple[str, ...]:
         """From the fixed order of the passes that have something to do, drops or moves one while that pays."""
@@ -52,10 +59,11 @@ class Selector:
         def cost(names: Sequence[str]) -> float:
             return float(_features(found, names) @ (self.latency + SECOND_IS_WORTH * _size(found) * self.seconds))
 
+        def hurdle(names: Sequence[str]) -> float:
+            return cost(names) + (LEAST_GAIN if len(names) < len(best) else LEAST_GAIN_OF_A_MOVE)
+
         best = tuple(name for name in PASSES if found[name] > 0)
-        while (rival := min(_neighbours(best), key=cost, default=None)) is not None and cost(rival) < cost(
-            best
-        ) - LEAST_GAIN:
+        while hurdle(rival := min(_neighbours(best), key=hurdle, default=best)) < cost(best):
             best = rival
         return best
 
