@@ -57,7 +57,7 @@ def test_a_lasting_slowdown_never_comes_to_look_usual():
 @pytest.mark.parametrize(("reason", "flags"), [("power_cap", ()), ("hardware_thermal", ("throttled",))])
 def test_throttling_is_recorded_and_flagged(reason, flags):
     clocks = Clocks(1200, 2619, (reason,))
-    result = measure(scripted([5] * 3, clocks=clocks), Probe(1.25, [10]), None, None, 1e-3, lambda seconds: None)
+    result = measure(scripted([5] * 3, clocks=clocks), Probe(1.25, [10]), None, 1e-3, lambda seconds: None)
     assert (result.clocks, result.flags) == (clocks, flags)
 
 
@@ -127,7 +127,7 @@ def test_only_cold_replays_empty_the_cache_and_change_tensors(cpu, cache, copies
     evicted = []
     bench._harness = SimpleNamespace(replay_us=lambda *arguments: evicted.append(arguments[4]) or 1.0)
     bench.replay(3)
-    assert len({packed[0] for packed in bench._packed}) == copies
+    assert len({packed[0] for ((_, packed, _),) in bench._calls}) == copies
     assert min(evicted) > cpu.device.l2_bytes if cache is CacheMode.COLD else evicted == [0] * 4
 
 

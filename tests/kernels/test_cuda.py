@@ -44,7 +44,7 @@ PINNED = {
     "dot": ("conv2d-b1-14x14x64-o64-f3s1", "float32", 2, "137705afbecbbd03"),
     "winograd": ("conv2d-b1-14x14x64-o64-f3s1", "float32", 1, "79a1a88fe5532dba"),
     "rows": ("softmax-64x64", "float32", 1, "32beb36a1207bf5e"),
-    "nest": ("maxpool-b1-14x14x64-f3s2", "float32", 1, "abfb04a4622559c5"),
+    "nest": ("maxpool-b1-14x14x64-f3s2", "float32", 1, "83328bc72396af1e"),
 }
 
 

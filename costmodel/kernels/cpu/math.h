@@ -7,7 +7,9 @@ INLINE vec with_sign(vec magnitude, vec x) { return (vec)((ivec)magnitude | ((iv
 OUTLINE vec sin_(vec x) { return LANE_BY_LANE(__builtin_sinf(x[i])); }
 OUTLINE vec cos_(vec x) { return LANE_BY_LANE(__builtin_cosf(x[i])); }
 OUTLINE vec pow_(vec x, vec y) { return LANE_BY_LANE(__builtin_powf(x[i], y[i])); }
-#if AVX2
+#if AVX512
+INLINE vec sqrt_(vec x) { __asm__("vsqrtps %0, %0" : "+v"(x)); return x; }
+#elif AVX2
 INLINE vec sqrt_(vec x) { return __builtin_ia32_sqrtps256(x); }
 #else
 INLINE vec sqrt_(vec x) { return LANE_BY_LANE(__builtin_sqrtf(x[i])); }

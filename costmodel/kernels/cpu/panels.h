@@ -21,7 +21,12 @@
 // Values [k, k + 4) of rows i, i + 4, and so on, a quad from each.
 INLINE vec quads(const float* const* rows, long k) {
 #define QUAD_OF(i) *(const quad*)(rows[i] + k)
-#if AVX2
+#if AVX512
+  vec v;
+  __asm__("vbroadcastf32x4 %1, %0; vinsertf32x4 $1, %2, %0, %0; vinsertf32x4 $2, %3, %0, %0; vinsertf32x4 $3, %4, %0, %0"
+          : "=v"(v) : "m"(QUAD_OF(0)), "m"(QUAD_OF(4)), "m"(QUAD_OF(8)), "m"(QUAD_OF(12)));
+  return v;
+#elif AVX2
   return __builtin_ia32_vinsertf128_ps256(__builtin_shufflevector(QUAD_OF(0), QUAD_OF(0), 0, 1, 2, 3, -1, -1, -1, -1), QUAD_OF(4), 1);
 #else
   vec v = {0};

@@ -101,7 +101,10 @@ INLINE void store(float* address, unsigned mask, vec v) {
 }
 
 // `b` where either is a NaN.
-#if AVX2
+#if AVX512  // GCC and Clang name these built-ins differently, but agree on assembly
+INLINE vec above(vec a, vec b) { __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a; }
+INLINE vec below(vec a, vec b) { __asm__("vminps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a; }
+#elif AVX2
 INLINE vec above(vec a, vec b) { return __builtin_ia32_maxps256(a, b); }
 INLINE vec below(vec a, vec b) { return __builtin_ia32_minps256(a, b); }
 #else
