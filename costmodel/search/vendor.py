@@ -34,7 +34,8 @@ Calls = Mapping[str, Callable[..., Any]]
 
 def compare(result: TuneResult, target: Target, rounds: int = 7, rivals: Calls | None = None) -> dict[str, float]:
     """The median microseconds of our kernel, under `OURS`; of a product's libraries; and of rivals, given tensors."""
-    task, calls = result.task, {OURS: result.kernel, **(rivals or {})}
+    task = result.task
+    calls: Calls = {OURS: result.kernel, **(rivals or {})}
     assert isinstance(task, Operator)
     with (
         locked(target.lock_path),
