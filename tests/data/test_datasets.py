@@ -25,7 +25,7 @@ FAILED = {"status": "crashed", "latency_us": None}
 
 @pytest.mark.parametrize(
     ("name", "rows", "tasks"),
-    [("h100", 149_529, 88), ("h200", 134_202, 88), ("h200-32sm", 124_282, 80), ("cpu", 15_478, 286)],
+    [("h100", 149_529, 88), ("h200", 134_202, 88), ("h200-32sm", 124_282, 80), ("cpu", 30_948, 286)],
 )
 def test_a_shipped_dataset_is_whole_and_matches_its_card(name, rows, tasks):
     (folder,) = locate(name)
