@@ -1,5 +1,6 @@
 """The kernel families, and which of them a stage is offered."""
 
+import os
 from functools import lru_cache
 
 from collectors.device import Device
@@ -11,16 +12,22 @@ from costmodel.kernels.cuda.mma import Mma
 from costmodel.kernels.cuda.simt import Simt
 from costmodel.kernels.cuda.sweeping import CudaNest, CudaRows
 from costmodel.kernels.cuda.wgmma import Wgmma
+from costmodel.kernels.cuda.wgmma_wide import WgmmaWide
 from costmodel.kernels.family import Family
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.schedule import Schedule
 
 FAMILIES: dict[str, Family] = {
     family.name: family
-    for family in (Mma(), Wgmma(), Simt(), CudaRows(), CudaNest(), Outer(), Dot(), Winograd(), Rows(), Nest())
+    for family in (
+        *(Mma(), Wgmma(), WgmmaWide(), Simt(), CudaRows(), CudaNest()),
+        *(Outer(), Dot(), Winograd(), Rows(), Nest()),
+    )
 }
+# These add knobs that have not run on hardware, so they are offered only on request.
+UNPROVEN = ("wgmma_wide",) if os.environ.get("COSTMODEL_UNPROVEN") == "1" else ()
 # The first tier that can run a product gives its space: CUDA cores are no match for tensor cores.
-PRODUCT_TIERS = {"cuda": (("mma", "wgmma"), ("simt",)), "cpu": (("outer", "dot", "winograd"),)}
+PRODUCT_TIERS = {"cuda": (("mma", "wgmma", *UNPROVEN), ("simt",)), "cpu": (("outer", "dot", "winograd"),)}
 SWEEPS = {"cuda": ("cuda_rows", "cuda_nest"), "cpu": ("rows", "nest")}
 
 

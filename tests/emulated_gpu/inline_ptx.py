@@ -40,9 +40,10 @@ INSTRUCTIONS = {
         r"ptx::wgmma<ptx::\1>({&&\3}, \4, \5, \6, \7, \8)"
     ),
 }
-# TMA and wgmma finish at once here, so these have nothing to order.
+# TMA and wgmma finish at once here, so these have nothing to order; and there are no registers to share out.
 IGNORED = (
-    r"(prefetch\.tensormap|fence\.|wgmma\.(fence|commit_group|wait_group)|cp\.async\.bulk\.(commit|wait)_group)[^;]*"
+    r"(setmaxnreg|prefetch\.tensormap|fence\."
+    r"|wgmma\.(fence|commit_group|wait_group)|cp\.async\.bulk\.(commit|wait)_group)[^;]*"
 )
 
 

@@ -1,11 +1,12 @@
 """The plan of a tiled GPU kernel, with rough rates for the analytic estimate. Learned models correct them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from collectors.device import Device
-from costmodel.kernels.cuda.grid import Grid, contiguous_values
+from costmodel.kernels.cuda.grid import BAND, Grid, contiguous_values
 from costmodel.kernels.family import product_of
 from costmodel.kernels.lowering.contraction import SUMS
 from costmodel.kernels.lowering.stage import Stage
@@ -43,6 +44,7 @@ class Block:
     shared_read_bytes: Column  # per step of K
     store_efficiency: Column = 1.0
     persistent: bool = False
+    streams: bool = False  # one block to an SM, and only the last wave's tiles are split
 
 
 def tensor_flops(device: Device) -> int:
@@ -63,6 +65,30 @@ def resident_blocks(block: Block, device: Device) -> Column:
     return np.clip(np.minimum(by_warps, by_shared), 1, MOST_RESIDENT_BLOCKS)
 
 
+class Spread(NamedTuple):
+    """How the work falls on the SMs."""
+
+    blocks: Column
+    steps: Column  # of K, in each
+    resident: Column
+    per_sm: Column  # the blocks of the busiest
+    waves: Column
+    busy_sms: Column
+    parking: Column  # the partial tiles that splitting K leaves
+
+
+def _spread(grid: Grid, splits: Column, block: Block, device: Device) -> Spread:
+    units, blocks = device.units, 1.0 * grid.tiles * splits
+    if block.streams:
+        left = grid.tiles % units
+        sharers = np.minimum(left * splits, units)
+        per_sm, parking = grid.tiles // units + left / np.maximum(sharers, 1), sharers + left * (left * splits > units)
+        return Spread(1.0 * grid.tiles, grid.k_steps, 1, per_sm, np.ceil(per_sm), np.minimum(blocks, units), parking)
+    resident, steps = resident_blocks(block, device), ceil_div(grid.k_steps, splits)
+    waves = np.ceil(blocks / (resident * units))
+    return Spread(blocks, steps, resident, np.ceil(blocks / units), waves, np.minimum(blocks, units), blocks)
+
+
 def tiled_plan(stage: Stage, knobs: Knobs, block: Block, device: Device) -> Plan:
     product = product_of(stage)
     (m, n, k), item, grid = map(float, product.mnk), stage.item_bytes, Grid.of(product, knobs)
@@ -75,28 +101,24 @@ def tiled_plan(stage: Stage, knobs: Knobs, block: Block, device: Device) -> Plan
     x_bytes = min(x_bytes, m * line_bytes)  # a strided convolution skips pixels
     finishing = 0 if product.epilogue is SUMS else instructions(finish.values, finish.along[-1], 1)
 
-    blocks, steps = 1.0 * grid.tiles * splits, ceil_div(grid.k_steps, splits)
-    resident = resident_blocks(block, device)
-    per_sm, waves = np.ceil(blocks / device.units), np.ceil(blocks / (resident * device.units))
-    together, busy_sms = np.minimum(resident, per_sm), np.minimum(blocks, device.units)
+    blocks, steps, resident, per_sm, waves, busy_sms, parking = _spread(grid, splits, block, device)
+    together, cluster_n = np.minimum(resident, np.ceil(per_sm)), knobs.get("cluster_n", 1)
     stage_bytes, tile_bytes = item * (bm + bn) * bk, 4.0 * bm * bn
-    x_loaded, w_loaded = m * line_bytes * grid.tiles_n, n * line_bytes * grid.tiles_m / cluster
-    shared_read, parked = blocks * steps * block.shared_read_bytes, (splits > 1) * blocks * tile_bytes
-    # Operands that do not fit in L2 come from DRAM again for each band of 8 tile rows.
-    dram_bytes = (
-        x_bytes
-        + y_bytes / 2
-        + w_bytes * (1 + (w_bytes > device.l2_bytes / 2) * (ceil_div(grid.tiles_m, 8 * cluster) - 1))
-    )
+    x_loaded, w_loaded = m * line_bytes * grid.tiles_n / cluster_n, n * line_bytes * grid.tiles_m / cluster
+    shared_read, parked = blocks * steps * block.shared_read_bytes, (splits > 1) * parking * tile_bytes
+    # Operands that do not fit in L2 come from DRAM again for each band of tile rows.
+    bands = ceil_div(grid.tiles_m, knobs.get("band", BAND) * cluster)
+    dram_bytes = x_bytes + y_bytes / 2 + w_bytes * (1 + (w_bytes > device.l2_bytes / 2) * (bands - 1))
     operands = {"x_tile": shared_read / 2, "w_tile": shared_read / 2}
     in_flight = together * np.minimum(block.stages - 1, steps) * stage_bytes
-    received = (x_loaded + w_loaded * cluster) / blocks
+    received = (x_loaded * cluster_n + w_loaded * cluster) / blocks
+    rounds, parks = per_sm if block.streams else waves, np.ceil(parking / device.units)
     cycles = {
         "multiply": per_sm * steps * 2 * bm * bn * bk / block.flops_per_cycle,
         "shared": per_sm * steps * (block.shared_read_bytes + stage_bytes) / SHARED_BYTES_PER_CYCLE,
         "l2": np.maximum(per_sm * received / SM_BYTES_PER_CYCLE, (x_loaded + w_loaded) / L2_BYTES_PER_CYCLE),
-        "latency": waves * LOAD_LATENCY_CYCLES * np.maximum(1, steps / (block.stages - 1)),
-        "reduce": (splits > 1) * (SPLIT_CYCLES + (per_sm + splits) * tile_bytes / SM_BYTES_PER_CYCLE),
+        "latency": rounds * LOAD_LATENCY_CYCLES * np.maximum(1, steps / (block.stages - 1)),
+        "reduce": (splits > 1) * (SPLIT_CYCLES + (parks + splits) * tile_bytes / SM_BYTES_PER_CYCLE),
         "store": waves * item * np.minimum(bm, m) * bn / (STORE_BYTES_PER_CYCLE * block.store_efficiency)
         + per_sm * bm * bn * finishing / fma_lanes(device),
     }
@@ -122,7 +144,7 @@ def tiled_plan(stage: Stage, knobs: Knobs, block: Block, device: Device) -> Plan
             "step_cycles": pipeline_us * device.clock_mhz / (waves * steps),
             "l2_pressure": (x_loaded + w_loaded) / L2_BYTES_PER_CYCLE / cycles["l2"],
             "x_share": x_loaded / (x_loaded + w_loaded),
-            "padded_loads": blocks * steps * stage_bytes / (x_loaded + w_loaded * cluster),
+            "padded_loads": blocks * steps * stage_bytes / (x_loaded * cluster_n + w_loaded * cluster),
             "register_share": block.registers * block.threads / REGISTERS_PER_SM,
             "k_alignment": min(contiguous_values(product) & -contiguous_values(product), 256),
             "n_alignment": min(product.mnk[1] & -product.mnk[1], 256),

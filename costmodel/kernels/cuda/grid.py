@@ -9,6 +9,7 @@ from costmodel.kernels.plan import Column, ceil_div
 from costmodel.kernels.schedule import Knobs, Schedule
 
 SPLITS = (1, 2, 4, 8)
+BAND = 8  # the rows of tiles that are walked together, unless a knob says otherwise
 MOST_SPLIT_BLOCKS = 400  # with more, the device is full without splitting. The same on every device, like the space.
 MOST_BLOCKS = 2**31 - 1
 
@@ -24,9 +25,9 @@ class Grid:
 
     @classmethod
     def of(cls, product: Contraction, knobs: Knobs) -> "Grid":
-        (m, n, k), cluster = product.mnk, knobs.get("cluster", 1)
-        tiles_m = ceil_div(m, knobs["bm"] * cluster) * cluster
-        return cls(product.batches, tiles_m, ceil_div(n, knobs["bn"]), ceil_div(k, knobs["bk"]))
+        (m, n, k), down, across = product.mnk, knobs.get("cluster", 1), knobs.get("cluster_n", 1)
+        tiles_m, tiles_n = ceil_div(m, knobs["bm"] * down) * down, ceil_div(n, knobs["bn"] * across) * across
+        return cls(product.batches, tiles_m, tiles_n, ceil_div(k, knobs["bk"]))
 
     @property
     def tiles(self) -> Column:
