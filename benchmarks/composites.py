@@ -14,7 +14,7 @@ import costmodel
 from collectors.targets import find_targets
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.plots import plot_speed_ups
-from costmodel.search.vendor import OURS, compare
+from costmodel.search.vendor import OURS, in_turns
 
 
 class Composite(NamedTuple):
@@ -111,6 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--trials", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--out", type=Path, default=Path("runs/composites"))
     options = parser.parse_args()
     target, rows = find_targets(options.device)[0], []
@@ -118,9 +119,12 @@ def main() -> None:
     with progress_bars() as progress:
         for name, (task, eager, memory_bound) in composites(256 if place == "cpu" else 4096).items():
             result = costmodel.tune(task, options.trials, device=options.device, reuse=False, progress=progress)
-            times = compare(result, target, 5, {"eager": eager, "compiled": torch.compile(eager, dynamic=False)})
+            rivals = {"eager": eager, "compiled": torch.compile(eager, dynamic=False)}
+            turns = in_turns(result, target, options.rounds, rivals)
+            times = {contender: median(each) for contender, each in turns.items()}
             share = copy_us(sum(result.task.tensor_bytes), place) / times[OURS] if memory_bound else None
-            ratios = {f"over {rival}": times[rival] / times[OURS] for rival in ("eager", "compiled")}
+            ratios = {f"over {rival}": times[rival] / times[OURS] for rival in rivals}
+            ratios |= {f"best turns, {rival}": min(turns[rival]) / min(turns[OURS]) for rival in rivals}
             rows.append({"composite": name, "µs": times[OURS], **ratios, "of copy": share})
     table = pd.DataFrame(rows).set_index("composite")
     show_table(table.reset_index(), f"On {target.device.name} after {options.trials} trials")

@@ -82,7 +82,8 @@ def measure(name, options, threads) -> dict:
             turns[-1][contender] = child.recv()
     for contender, child in children.items():
         child.send("stop")
-        row |= {f"{contender} ms": median(turn[contender] for turn in turns), **child.recv()}
+        times_ms = [turn[contender] for turn in turns]
+        row |= {f"{contender} ms": median(times_ms), f"{contender} best ms": min(times_ms), **child.recv()}
     return row
 
 
@@ -90,7 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("networks", nargs="*", default=list(architectures.TEST))
     parser.add_argument("--device", default="cpu", help="or cuda, which runs in float16 against max-autotune")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--sequences", type=int, default=5, help="the selected one among them")
     parser.add_argument("--out", type=Path, default=Path("runs/networks"))
     options, threads, rows = parser.parse_args(), torch.get_num_threads(), []
@@ -106,16 +107,17 @@ def main() -> None:
     from costmodel.cli.plots import plot_speed_ups
 
     (table := pd.DataFrame(rows).set_index("network")).to_csv(options.out / "networks.csv")
-    ratios = {
-        f"over {other}": table[f"{other} ms"] / table["selected ms"] for other in CONTENDERS if other != "selected"
-    }
+    others = [contender for contender in CONTENDERS if contender != "selected"]
+    ratios = {f"over {other}": table[f"{other} ms"] / table["selected ms"] for other in others}
     plot_speed_ups(pd.DataFrame(ratios), "The selected passes", options.out / "networks.png")
+    ratios |= {f"best turns, {other}": table[f"{other} best ms"] / table["selected best ms"] for other in others}
     ratios |= {
         f"compile time, of {other}'s": table["selected s"] / table[f"{other} s"] for other in ("inductor", "all")
     }
     ratios |= {
         "over best sequence": table["over best sequence"],
         "predicted": table["predicted ms"] / table["selected ms"],
+        "predicted, of the best turn": table["predicted ms"] / table["selected best ms"],
     }
     print({label: round(geometric_mean(values), 3) for label, values in ratios.items()})
 

@@ -7,8 +7,9 @@ import time
 import timeit
 from functools import cache, partial
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
+import cublas_lt
 import pandas as pd
 
 import costmodel
@@ -24,10 +25,10 @@ from costmodel.search.loop import Budget
 from costmodel.search.method import Method
 from costmodel.search.runners import LiveRunner
 from costmodel.search.tuning import Tuner
-from costmodel.search.vendor import OURS, compare, speed_up
+from costmodel.search.vendor import OURS, in_turns, speed_up
 
 TRIALS = {"cpu": 32, "cuda": 16}
-PACKED = "packed"
+PACKED, BEST_LT = "packed", "best of cuBLASLt"
 LARGE_FLOPS = 1e9
 # Twelve independent sums on every thread, which is all that the FMA units can take.
 PEAK = """
@@ -67,13 +68,22 @@ def with_frozen_weights(kernel):
     return lambda x, w: frozen(w)(x)
 
 
+def figures(turns, task, target) -> dict:
+    """The roofline is the fastest of several timings, so it is set beside our fastest turn."""
+    times, best = ({name: pick(each) for name, each in turns.items()} for pick in (median, min))
+    if candidates := [times.pop(name) for name in turns if name.startswith("cuBLASLt")]:
+        times[BEST_LT] = min(candidates)
+    share = task.flops / best[OURS] / 1e3 / roofline_gflops(task, target)
+    return {**times, "speed-up": speed_up(times), "best turns": speed_up(best), "of roofline": share}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--trials", type=int, help="default: 32 on a CPU, 16 on a GPU")
     parser.add_argument("--model", help="default: the shipped one")
     parser.add_argument("--out", type=Path, default=Path("runs/vendor"))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--largest-gflop", type=float, default=math.inf, help="leave out larger tasks")
     options = parser.parse_args()
     target = find_targets(options.device)[0]
@@ -87,15 +97,14 @@ def main() -> None:
         for name in tasks["task"]:
             start = time.perf_counter()
             result = tuner.tune(costmodel.task(name), LiveRunner(collector), progress)
-            tuning_s, packed = time.perf_counter() - start, {}
+            tuning_s, rivals = time.perf_counter() - start, {}
             if target.device.kind == "cpu":
                 frozen = tuner.tune(costmodel.task(f"{name}-frozen"), LiveRunner(collector), progress).kernel
-                packed[PACKED] = with_frozen_weights(frozen)
-            times, gflops = compare(result, target, options.rounds, packed), roofline_gflops(result.task, target)
-            share = result.task.flops / times[OURS] / 1e3 / gflops
-            rows.append(
-                {"task": name, **times, "speed-up": speed_up(times), "of roofline": share, "tuning s": tuning_s}
-            )
+                rivals[PACKED] = with_frozen_weights(frozen)
+            elif name.startswith("linear"):
+                rivals = cublas_lt.candidates(result.task, f"cuda:{target.ordinal}")
+            turns = in_turns(result, target, options.rounds, rivals)
+            rows.append({"task": name, **figures(turns, result.task, target), "tuning s": tuning_s})
             progress("Tasks", len(rows), len(tasks))
     table = pd.DataFrame(rows)
     show_table(table, f"Microseconds on {target.device.name} after {trials} trials")
@@ -103,11 +112,17 @@ def main() -> None:
         total = (part[OURS] * part["speed-up"]).sum() / part[OURS].sum()
         print(
             f"{label}: geometric mean {geometric_mean(part['speed-up']):.3f}, "
-            f"worst {part['speed-up'].min():.3f}, by total time {total:.3f}"
+            f"worst {part['speed-up'].min():.3f}, by total time {total:.3f}; "
+            f"by each side's best turn {geometric_mean(part['best turns']):.3f}, worst {part['best turns'].min():.3f}"
         )
     if PACKED in table:
         ratios = table["speed-up"] * table[OURS] / table[PACKED]
         print(f"with weights packed in advance: geometric mean {geometric_mean(ratios):.3f}, worst {ratios.min():.3f}")
+    if BEST_LT in table:
+        theirs, ours = table[[BEST_LT, OURS]].dropna().to_numpy().T
+        print(
+            f"{BEST_LT}: geometric mean {geometric_mean(theirs / ours):.3f}, by total time {sum(theirs) / sum(ours):.3f}"
+        )
     large = table[[name.startswith("linear") and costmodel.task(name).flops >= LARGE_FLOPS for name in table["task"]]]
     print(f"{len(large)} large linear tasks: median share of the roofline {large['of roofline'].median():.3f}")
     options.out.mkdir(parents=True, exist_ok=True)

@@ -34,6 +34,10 @@ Calls = Mapping[str, Callable[..., Any]]
 
 def compare(result: TuneResult, target: Target, rounds: int = 7, rivals: Calls | None = None) -> dict[str, float]:
     """The median microseconds of our kernel, under `OURS`; of a product's libraries; and of rivals, given tensors."""
+    return {name: statistics.median(times) for name, times in in_turns(result, target, rounds, rivals).items()}
+
+
+def in_turns(result: TuneResult, target: Target, rounds: int, rivals: Calls | None) -> dict[str, list[float]]:
     task = result.task
     calls: Calls = {OURS: result.kernel, **(rivals or {})}
     assert isinstance(task, Operator)
@@ -45,7 +49,7 @@ def compare(result: TuneResult, target: Target, rounds: int = 7, rivals: Calls |
         workload = catalog.workload(task, target.device)
         turns = (_cpu_turns if target.device.kind == "cpu" else _gpu_turns)(task, calls, workload, target)
         timings = [{name: turn() for name, turn in turns.items()} for _ in range(rounds)]
-    return {name: statistics.median(timing[name] for timing in timings) for name in turns}
+    return {name: [timing[name] for timing in timings] for name in turns}
 
 
 def speed_up(times_us: Mapping[str, float]) -> float:

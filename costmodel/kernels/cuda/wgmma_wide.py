@@ -87,7 +87,7 @@ class WgmmaWide:
 
     def plan(self, stage: Stage, knobs: Knobs, device: Device) -> Plan:
         bm, bn, swap, team = knobs["bm"], knobs["bn"], knobs["swap"], _team(knobs)
-        rows, columns = np.where(swap, bn, bm), np.where(swap, bm, bn)
+        rows, columns = bm + swap * (bn - bm), bn + swap * (bm - bn)
         # With turns, only the last tile's store is waited for.
         hidden = np.where(knobs["turns"], np.ceil(Grid.of(product_of(stage), knobs).tiles / device.units), 1)
         block = costs.Block(
