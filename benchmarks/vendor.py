@@ -120,9 +120,8 @@ def main() -> None:
         print(f"with weights packed in advance: geometric mean {geometric_mean(ratios):.3f}, worst {ratios.min():.3f}")
     if BEST_LT in table:
         theirs, ours = table[[BEST_LT, OURS]].dropna().to_numpy().T
-        print(
-            f"{BEST_LT}: geometric mean {geometric_mean(theirs / ours):.3f}, by total time {sum(theirs) / sum(ours):.3f}"
-        )
+        total = sum(theirs) / sum(ours)
+        print(f"{BEST_LT}: geometric mean {geometric_mean(theirs / ours):.3f}, by total time {total:.3f}")
     large = table[[name.startswith("linear") and costmodel.task(name).flops >= LARGE_FLOPS for name in table["task"]]]
     print(f"{len(large)} large linear tasks: median share of the roofline {large['of roofline'].median():.3f}")
     options.out.mkdir(parents=True, exist_ok=True)
