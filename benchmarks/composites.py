@@ -2,6 +2,7 @@
 
 import argparse
 import timeit
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any, NamedTuple
@@ -94,17 +95,17 @@ def composites(rows: int) -> dict[str, Composite]:
     }
 
 
-def copy_us(moved_bytes: int, place: str) -> float:
-    """Of a copy that reads and writes as much in all, into memory that it already has."""
-    source = torch.ones(moved_bytes // 8, device=place)
-    target, wait = torch.zeros_like(source), torch.cuda.synchronize if place != "cpu" else int
+def share_of_copy(result, place: str, rounds: int) -> float:
+    """In turns with a copy that reads and writes as much in all, into memory that it already has."""
+    task, wait = result.task, torch.cuda.synchronize if place != "cpu" else int
+    inputs = [torch.rand(shape, device=place).to(getattr(torch, task.dtype)) for shape in task.input_shapes.values()]
+    source = torch.ones(sum(task.tensor_bytes) // 8, device=place)
+    calls = partial(torch.zeros_like(source).copy_, source), partial(result.kernel, *inputs)
 
-    def copies() -> None:
-        for _ in range(10):
-            target.copy_(source)
-        wait()
+    def turn(call) -> float:
+        return median(timeit.repeat(lambda: ([call() is None for _ in range(10)], wait()), number=1, repeat=5))
 
-    return 1e5 * median(timeit.repeat(copies, number=1, repeat=15))
+    return median(turn(calls[0]) / turn(calls[1]) for _ in range(rounds))
 
 
 def main() -> None:
@@ -122,7 +123,7 @@ def main() -> None:
             rivals = {"eager": eager, "compiled": torch.compile(eager, dynamic=False)}
             turns = in_turns(result, target, options.rounds, rivals)
             times = {contender: median(each) for contender, each in turns.items()}
-            share = copy_us(sum(result.task.tensor_bytes), place) / times[OURS] if memory_bound else None
+            share = share_of_copy(result, place, options.rounds) if memory_bound else None
             ratios = {f"over {rival}": times[rival] / times[OURS] for rival in rivals}
             ratios |= {f"best turns, {rival}": min(turns[rival]) / min(turns[OURS]) for rival in rivals}
             rows.append({"composite": name, "µs": times[OURS], **ratios, "of copy": share})
