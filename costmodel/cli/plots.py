@@ -83,7 +83,8 @@ def _plain(text: str) -> str:
 
 def plot_layers(layers: pd.DataFrame, title: str, path: Path) -> None:
     figure, axes = _figure(title, "layer, in the order run", "predicted (µs)")
+    labels = {"model": "our kernels", "roofline": "PyTorch, by roofline", "overhead": "the call itself"}
     for source, rows in layers.groupby("source"):
-        axes.bar(rows.index, rows["predicted_us"], label="our kernels" if source == "model" else "PyTorch, by roofline")
+        axes.bar(rows.index, rows["predicted_us"], label=labels[str(source)])
     axes.legend()
     figure.savefig(path)

@@ -5,6 +5,8 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -34,13 +36,27 @@ class Built:
     program: Executable
 
 
-@dataclass(frozen=True)
 class Binding:
-    """All that follows from one set of weights."""
+    """All that follows from one set of weights. Each call checks it, so the loops over them stay out of Python."""
 
-    storages: list[StorageWeakRef]
-    state: list[Any]
-    values: Values
+    def __init__(self, weights: list[torch.Tensor], values: Values) -> None:
+        self.values = values
+        self._storages = [StorageWeakRef(weight.untyped_storage()) for weight in weights]
+        self._counted = [not weight.is_inference() for weight in weights]
+        self._samples = [_first_values(weight) for weight in weights if weight.is_cpu and weight.numel()]
+        self._bound_state = self._state(weights)
+
+    @property
+    def expired(self) -> bool:
+        return any(map(StorageWeakRef.expired, self._storages))
+
+    def holds_for(self, weights: list[torch.Tensor]) -> bool:
+        """They must lie at the addresses that it was made for."""
+        return not self.expired and self._state(weights) == self._bound_state
+
+    def _state(self, weights: list[torch.Tensor]) -> tuple[list[int], bytes]:
+        """PyTorch counts no write through `.data`, so on a CPU some values are read too."""
+        return list(map(attrgetter("_version"), compress(weights, self._counted))), b"".join(self._samples)
 
 
 class Execution:
@@ -78,13 +94,11 @@ class Execution:
         return buffer in self._graph.folded or buffer in self._graph.constants
 
     def _bound(self, weights: list[torch.Tensor], given: Values) -> Values:
-        key, state = tuple(weight.data_ptr() for weight in weights), list(map(_state, weights))
-        binding = self._bindings.get(key)
-        if binding is None or binding.state != state or any(storage.expired() for storage in binding.storages):
-            for stale in [k for k, b in self._bindings.items() if k == key or any(s.expired() for s in b.storages)]:
+        binding = self._bindings.get(key := tuple(map(torch.Tensor.data_ptr, weights)))
+        if binding is None or not binding.holds_for(weights):
+            for stale in [other for other, kept in self._bindings.items() if other == key or kept.expired]:
                 del self._bindings[stale]
-            storages = [StorageWeakRef(weight.untyped_storage()) for weight in weights]
-            binding = self._bindings[key] = Binding(storages, state, self._prepare(dict(given)))
+            binding = self._bindings[key] = Binding(weights, self._prepare(dict(given)))
             if len(self._bindings) > MOST_BINDINGS:
                 self._bindings.popitem(last=False)
         return binding.values
@@ -168,10 +182,10 @@ def _last_reads(nodes: Sequence[Node], kept: set[Buffer]) -> list[list[Buffer]]:
     return finished
 
 
-def _state(weight: torch.Tensor) -> tuple[int, bytes]:
-    """It changes with the weight. PyTorch counts no write through `.data`, so on a CPU some values are read too."""
-    count = min(SAMPLED_VALUES if weight.is_contiguous() else 1, weight.numel()) * weight.is_cpu
-    return 0 if weight.is_inference() else weight._version, ctypes.string_at(weight.data_ptr(), count * weight.itemsize)
+def _first_values(weight: torch.Tensor) -> Any:
+    """A view of their bytes that does not keep the weight alive."""
+    count = min(SAMPLED_VALUES if weight.is_contiguous() else 1, weight.numel())
+    return (ctypes.c_char * (count * weight.itemsize)).from_address(weight.data_ptr())
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:

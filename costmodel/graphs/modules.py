@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch.utils._pytree import tree_leaves
@@ -23,9 +24,15 @@ from costmodel.tasks import names
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator
 
-# For what stays with PyTorch, by kind of device: a call's overhead, and a unit's bytes and FLOPs in a cycle.
-LIBRARY_RATES = {"cpu": (15.0, 4.0, 20.0), "cuda": (4.0, 8.0, 1500.0)}
-KERNEL_CALL_US = {"cpu": 4.0, "cuda": 0.0}  # in Python. A GPU works meanwhile
+# For what stays with PyTorch, by kind of device: a unit's bytes and FLOPs in a cycle.
+LIBRARY_RATES = {"cpu": (4.0, 20.0), "cuda": (8.0, 1500.0)}
+# Microseconds around each kind of row, with the interpreter in cache and after a network has pushed it out. The CPU's
+# were profiled on the selector's training networks. A GPU works meanwhile.
+CALL_US = {
+    "cpu": {"overhead": (40, 1100), "model": (4, 14), "roofline": (15, 120)},
+    "cuda": {"model": (0, 0), "roofline": (4, 4)},
+}
+EVICTING_BYTES = 16 << 20
 
 
 def extract_tasks(
@@ -66,13 +73,17 @@ def predict_latency(
     tasks = {node: catalog.on_device(task, described) for node, (task, _) in kernel_tasks(graph, wanted).items()}
     times_us = {task: ranking(task, described, model).predicted_us[0] for task in set(tasks.values())}
     rows = [
-        (node.label, tasks[node].name, "model", times_us[tasks[node]] + KERNEL_CALL_US[described.kind])
+        (node.label, tasks[node].name, "model", times_us[tasks[node]])
         if isinstance(node, KernelNode)
         else (node.label, None, "roofline", _library_us(node, described))
         for node in graph.nodes
         if not graph.folded.issuperset(node.writes)
     ]
-    return pd.DataFrame(rows, columns=["layer", "task", "source", "predicted_us"])
+    rows += [("torch.compile's checks", None, "overhead", 0.0)] * (described.kind == "cpu")
+    layers = pd.DataFrame(rows, columns=["layer", "task", "source", "predicted_us"])
+    touched = sum(sum(task.tensor_bytes) for task in tasks.values())
+    calls_us = [np.interp(touched, (0, EVICTING_BYTES), CALL_US[described.kind][source]) for source in layers["source"]]
+    return layers.assign(predicted_us=layers["predicted_us"] + calls_us)
 
 
 def module_graph(module: torch.nn.Module, inputs: Any, keywords: Mapping[str, Any] | None) -> Graph:
@@ -110,8 +121,8 @@ def module_trace(
 
 def _library_us(node: Node, device: Device) -> float:
     assert isinstance(node, LibraryNode)
-    overhead_us, bytes_per_cycle, flops_per_cycle = LIBRARY_RATES[device.kind]
+    bytes_per_cycle, flops_per_cycle = LIBRARY_RATES[device.kind]
     written = sum(buffer.size_bytes for buffer in node.writes)
     read = sum(math.prod(view.shape) * view.buffer.dtype.itemsize for view in node.views)
     moved = written + (min(read, written) if node.label in ("embedding", "index", "gather") else read)
-    return overhead_us + max(moved / bytes_per_cycle, node.flops / flops_per_cycle) / (device.units * device.clock_mhz)
+    return max(moved / bytes_per_cycle, node.flops / flops_per_cycle) / (device.units * device.clock_mhz)
