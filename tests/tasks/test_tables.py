@@ -1,6 +1,8 @@
+from pathlib import Path
+
 import pytest
 
-from costmodel import TaskError
+from costmodel import TaskError, task
 from costmodel.tasks.tables import read_task_list
 
 EXPECTED = [("linear-1x2x3", "net"), ("linear-1024x5x6", None)]
@@ -9,7 +11,7 @@ EXPECTED = [("linear-1x2x3", "net"), ("linear-1024x5x6", None)]
 def listed(tmp_path, content):
     path = tmp_path / "tasks.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [(task.name, task.network) for task in read_task_list(path)]
+    return [(row.name, row.network) for row in read_task_list(path)]
 
 
 @pytest.mark.parametrize(
@@ -56,3 +58,14 @@ def test_names_alone_need_no_header(tmp_path):
 def test_an_unclear_file_is_refused_with_the_cause(tmp_path, content, cause):
     with pytest.raises(TaskError, match=cause):
         listed(tmp_path, content)
+
+
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+def test_lists_for_collecting_cover_every_operator_and_no_benchmark_task(kind):
+    root = Path(__file__).parents[2]
+    collected, benchmarked = (
+        {task(row.name.removesuffix("-frozen")).name for row in read_task_list(root / path)}
+        for path in (f"datasets/{kind}-tasks.csv", "benchmarks/tasks.csv")
+    )
+    assert len({name.split("-")[0] for name in collected}) == 12
+    assert len(benchmarked) == 88 and not collected & benchmarked
