@@ -100,12 +100,17 @@ def share_of_copy(result, place: str, rounds: int) -> float:
     task, wait = result.task, torch.cuda.synchronize if place != "cpu" else int
     inputs = [torch.rand(shape, device=place).to(getattr(torch, task.dtype)) for shape in task.input_shapes.values()]
     source = torch.ones(sum(task.tensor_bytes) // 8, device=place)
-    calls = partial(torch.zeros_like(source).copy_, source), partial(result.kernel, *inputs)
+    copy, kernel = partial(torch.zeros_like(source).copy_, source), partial(result.kernel, *inputs)
+
+    def ten_calls(call) -> None:
+        for _ in range(10):
+            call()
+        wait()
 
     def turn(call) -> float:
-        return median(timeit.repeat(lambda: ([call() is None for _ in range(10)], wait()), number=1, repeat=5))
+        return median(timeit.repeat(partial(ten_calls, call), number=1, repeat=5))
 
-    return median(turn(calls[0]) / turn(calls[1]) for _ in range(rounds))
+    return median(turn(copy) / turn(kernel) for _ in range(rounds))
 
 
 def main() -> None:

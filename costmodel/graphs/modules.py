@@ -72,18 +72,18 @@ def predict_latency(
     wanted = names.dtype_name(dtype) or catalog.DEFAULT_DTYPE[described.kind]
     tasks = {node: catalog.on_device(task, described) for node, (task, _) in kernel_tasks(graph, wanted).items()}
     times_us = {task: ranking(task, described, model).predicted_us[0] for task in set(tasks.values())}
+    touched = sum(sum(task.tensor_bytes) for task in tasks.values())
+    call_us = {source: np.interp(touched, (0, EVICTING_BYTES), us) for source, us in CALL_US[described.kind].items()}
     rows = [
-        (node.label, tasks[node].name, "model", times_us[tasks[node]])
+        (node.label, tasks[node].name, "model", times_us[tasks[node]] + call_us["model"])
         if isinstance(node, KernelNode)
-        else (node.label, None, "roofline", _library_us(node, described))
+        else (node.label, None, "roofline", _library_us(node, described) + call_us["roofline"])
         for node in graph.nodes
         if not graph.folded.issuperset(node.writes)
     ]
-    rows += [("torch.compile's checks", None, "overhead", 0.0)] * (described.kind == "cpu")
-    layers = pd.DataFrame(rows, columns=["layer", "task", "source", "predicted_us"])
-    touched = sum(sum(task.tensor_bytes) for task in tasks.values())
-    calls_us = [np.interp(touched, (0, EVICTING_BYTES), CALL_US[described.kind][source]) for source in layers["source"]]
-    return layers.assign(predicted_us=layers["predicted_us"] + calls_us)
+    if "overhead" in call_us:
+        rows.append(("torch.compile's checks", None, "overhead", call_us["overhead"]))
+    return pd.DataFrame(rows, columns=["layer", "task", "source", "predicted_us"])
 
 
 def module_graph(module: torch.nn.Module, inputs: Any, keywords: Mapping[str, Any] | None) -> Graph:

@@ -32,14 +32,14 @@ Turn = Callable[[], float]
 Calls = Mapping[str, Callable[..., Any]]
 
 
-def compare(result: TuneResult, target: Target, rounds: int = 7, rivals: Calls | None = None) -> dict[str, float]:
-    """The median microseconds of our kernel, under `OURS`; of a product's libraries; and of rivals, given tensors."""
-    return {name: statistics.median(times) for name, times in in_turns(result, target, rounds, rivals).items()}
+def compare(result: TuneResult, target: Target, rounds: int = 7) -> dict[str, float]:
+    return {name: statistics.median(times) for name, times in in_turns(result, target, rounds, {}).items()}
 
 
-def in_turns(result: TuneResult, target: Target, rounds: int, rivals: Calls | None) -> dict[str, list[float]]:
+def in_turns(result: TuneResult, target: Target, rounds: int, rivals: Calls) -> dict[str, list[float]]:
+    """Each turn's microseconds: of our kernel, under `OURS`; of a product's libraries; and of rivals, given tensors."""
     task = result.task
-    calls: Calls = {OURS: result.kernel, **(rivals or {})}
+    calls: Calls = {OURS: result.kernel, **rivals}
     assert isinstance(task, Operator)
     with (
         locked(target.lock_path),

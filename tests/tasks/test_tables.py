@@ -1,9 +1,8 @@
-from pathlib import Path
-
 import pytest
 
 from costmodel import TaskError, task
 from costmodel.tasks.tables import read_task_list
+from tests.support import ROOT
 
 EXPECTED = [("linear-1x2x3", "net"), ("linear-1024x5x6", None)]
 
@@ -62,9 +61,8 @@ def test_an_unclear_file_is_refused_with_the_cause(tmp_path, content, cause):
 
 @pytest.mark.parametrize("kind", ["cpu", "gpu"])
 def test_lists_for_collecting_cover_every_operator_and_no_benchmark_task(kind):
-    root = Path(__file__).parents[2]
     collected, benchmarked = (
-        {task(row.name.removesuffix("-frozen")).name for row in read_task_list(root / path)}
+        {task(row.name.removesuffix("-frozen")).name for row in read_task_list(ROOT / path)}
         for path in (f"datasets/{kind}-tasks.csv", "benchmarks/tasks.csv")
     )
     assert len({name.split("-")[0] for name in collected}) == 12
