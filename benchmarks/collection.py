@@ -11,8 +11,8 @@ from collectors.builder import Builder
 from collectors.job import Job
 from collectors.targets import find_targets
 from costmodel.cli.display import progress_bars
-from costmodel.kernels import catalog
-from costmodel.search.sampling import SampledTask
+from costmodel.programs import catalog
+from costmodel.sampling import SampledTask
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ import costmodel
 from collectors.targets import find_targets
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.plots import plot_speed_ups
-from costmodel.search.vendor import OURS, in_turns
+from costmodel.vendor import OURS, in_turns
 
 
 class Composite(NamedTuple):

@@ -16,7 +16,7 @@ from collectors.shards import list_shards
 from collectors.targets import find_targets
 from costmodel.cli.display import progress_bars
 from costmodel.data.validation import validate
-from costmodel.kernels import catalog
+from costmodel.programs import catalog
 
 PROGRAMS = 400
 ROWS_AHEAD = 2000  # the task list grows, so that every job has work left when it is killed

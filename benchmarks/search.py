@@ -14,9 +14,9 @@ from costmodel.data.splits import split_tasks
 from costmodel.models.experiments import train
 from costmodel.models.metrics import Scored, top_k
 from costmodel.models.transformer import Transformer
+from costmodel.search.config import Method
 from costmodel.search.knobs import KnobSearch
 from costmodel.search.loop import Budget, Pursuit, run_search
-from costmodel.search.method import Method
 
 TRIALS, SHOWN = 32, (1, 5, 16, 32)
 

@@ -8,9 +8,9 @@ import uuid
 import numpy as np
 import pandas as pd
 
+from costmodel.backends.cuda.grid import Grid
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.data.groups import Group, load_groups
-from costmodel.kernels.cuda.grid import Grid
 from costmodel.models.metrics import Scored
 from costmodel.search.shapes import Problem, ShapeMemory
 from costmodel.tasks.operators import Linear

@@ -23,9 +23,9 @@ from costmodel.models.leaderboard import kept_score
 from costmodel.models.metrics import Scored, summarise, top_k
 from costmodel.models.registry import load_model, model_class
 from costmodel.models.transfer import Transfer
+from costmodel.sampling import first_to_measure
+from costmodel.search.config import Method
 from costmodel.search.loop import Budget
-from costmodel.search.method import Method
-from costmodel.search.sampling import first_to_measure
 from costmodel.search.tuning import Tuner
 
 SEEDS, TRIALS = range(5), 32

@@ -12,11 +12,11 @@ import costmodel
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.data.groups import Group, load_groups, task_index
 from costmodel.data.splits import split_tasks
-from costmodel.kernels import catalog
+from costmodel.dispatch.portfolio import choose_portfolio
 from costmodel.models.interface import Run, fit_model
 from costmodel.models.metrics import Scored, top_k
 from costmodel.models.neural import Mlp
-from costmodel.search.portfolio import choose_portfolio
+from costmodel.programs import catalog
 
 CALLS = 20_000
 

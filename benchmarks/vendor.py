@@ -17,15 +17,15 @@ from collectors.builder import Builder
 from collectors.collector import Collector
 from collectors.program import Source
 from collectors.targets import find_targets
+from costmodel.backends.cpu.sources import ISAS
+from costmodel.backends.cuda.costs import tensor_flops
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.plots import plot_speed_ups
-from costmodel.kernels.cpu.sources import ISAS
-from costmodel.kernels.cuda.costs import tensor_flops
+from costmodel.search.config import Method
 from costmodel.search.loop import Budget
-from costmodel.search.method import Method
 from costmodel.search.runners import LiveRunner
 from costmodel.search.tuning import Tuner
-from costmodel.search.vendor import OURS, in_turns, speed_up
+from costmodel.vendor import OURS, in_turns, speed_up
 
 TRIALS = {"cpu": 32, "cuda": 16}
 PACKED, BEST_LT = "packed", "best of cuBLASLt"

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from collectors.builder import Executable
+from collectors.check_data import CheckData
 from collectors.measurement import CacheMode, Clocks, Flag, Measurement, Status
-from collectors.workload import Workload
 
 REPLAYS = 3
 MOST_REPLAYS = 9
@@ -27,11 +27,11 @@ class Replay(NamedTuple):
 
 
 class Bench(Protocol):
-    """A device with a workload on it and, after `select`, a program."""
+    """A device with a check data on it and, after `select`, a program."""
 
     faults: tuple[type[Exception], ...]  # what the device raises once a program has broken it
 
-    def load(self, workload: Workload, cache: CacheMode) -> None: ...
+    def load(self, data: CheckData, cache: CacheMode) -> None: ...
 
     def select(self, program: Executable) -> int | None:
         """Returns how many blocks fit on an SM, where that means something."""

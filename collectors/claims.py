@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from collectors.check_data import CheckData
 from collectors.device import Device
 from collectors.files import locked
 from collectors.measurement import CacheMode
 from collectors.program import Program
 from collectors.records import ProgramId, TaskLabels
 from collectors.shards import DamagedShard, list_shards, read_shard, set_aside
-from collectors.workload import Workload
 
 
 class Assignment(Protocol):
@@ -27,7 +27,7 @@ class Assignment(Protocol):
 
     def program(self, program: ProgramId, device: Device) -> Program: ...
 
-    def workload(self, device: Device) -> Workload: ...
+    def check_data(self, device: Device) -> CheckData: ...
 
 
 @dataclass

@@ -10,6 +10,7 @@ from typing import Self
 
 from collectors.bench import MOST_REPLAYS
 from collectors.builder import START_LIMIT_S, Builder, Executable
+from collectors.check_data import CheckData
 from collectors.child import Child, ChildDied
 from collectors.device import Device, Target
 from collectors.errors import DeviceError, TooLarge
@@ -18,7 +19,6 @@ from collectors.measurement import CacheMode, Measurement, Status
 from collectors.program import Program, Source
 from collectors.progress import Progress, silent
 from collectors.worker import Load, Start
-from collectors.workload import Workload
 
 # A GPU is kept fed. On a CPU the parent's own work would disturb the timing, so the two take turns.
 IN_FLIGHT = {"cuda": 8, "cpu": 1}
@@ -52,7 +52,7 @@ class Collector:
         self.seconds: defaultdict[str, float] = defaultdict(float)  # wall time by phase
         self._harness = Builder().require(harness_source(target.device))
         self._worker: Child | None = None
-        self._loaded: Workload | None = None
+        self._loaded: CheckData | None = None
         self._unused = False  # the worker has run no program yet
         self._usual_probe_us = float("inf")
         self._holds_device = False
@@ -75,7 +75,7 @@ class Collector:
     def unload(self) -> None:
         """Frees the task's memory, and keeps the worker."""
         if self._worker:
-            self._worker_with(Workload(buffers=(), tolerance=0, launches=1))
+            self._worker_with(CheckData(buffers=(), tolerance=0, launches=1))
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -105,12 +105,12 @@ class Collector:
         with self.host_work(), self.phase("building"):
             return self._builder.link(programs, progress)
 
-    def measure(self, workload: Workload, programs: Sequence[Program]) -> Generator[Measurement, None, None]:
+    def measure(self, data: CheckData, programs: Sequence[Program]) -> Generator[Measurement, None, None]:
         """One measurement for each program, in order. The device is held until the iterator ends or is closed."""
         outcomes = self.build(programs)
         runnable = [outcome for outcome in outcomes if isinstance(outcome, Executable)]
         with self.exclusive():
-            results = self._run(workload, runnable)
+            results = self._run(data, runnable)
             try:
                 for outcome in outcomes:
                     yield replace(next(results), build=outcome.report) if isinstance(outcome, Executable) else outcome
@@ -118,16 +118,16 @@ class Collector:
                 self.close()  # the worker may be mid-program, and the device is about to be given up
                 raise
 
-    def _run(self, workload: Workload, programs: list[Executable]) -> Iterator[Measurement]:
+    def _run(self, data: CheckData, programs: list[Executable]) -> Iterator[Measurement]:
         done = sent = 0
         doubt: str | None = None
         while done < len(programs):
-            worker = self._worker_with(workload)
+            worker = self._worker_with(data)
             while sent < min(len(programs), done + IN_FLIGHT[self.target.device.kind]):
                 worker.send(programs[sent])
                 sent += 1
             with self.phase("measuring"):
-                result = self._await(worker, workload)
+                result = self._await(worker, data)
             was_unused, self._unused = self._unused, False
             if result.status is Status.LAUNCH_ERROR:
                 self._loaded, sent = None, done + 1
@@ -143,26 +143,26 @@ class Collector:
             done, doubt = done + 1, None
             yield result
 
-    def _await(self, worker: Child, workload: Workload) -> Measurement:
+    def _await(self, worker: Child, data: CheckData) -> Measurement:
         limit_s = self.settings.run_limit_s
-        launch_s = limit_s + sum(buffer.size_bytes for buffer in workload.buffers) / CHECK_BYTES_PER_S
+        launch_s = limit_s + sum(buffer.size_bytes for buffer in data.buffers) / CHECK_BYTES_PER_S
         try:
             answer = worker.receive(launch_s)
             if isinstance(answer, float):  # what the checked launch took, from which the timed ones get their limit
-                answer = worker.receive(launch_s + PATIENCE * answer * (workload.launches + 1) * MOST_REPLAYS)
+                answer = worker.receive(launch_s + PATIENCE * answer * (data.launches + 1) * MOST_REPLAYS)
         except TimeoutError:
             return Measurement(status=Status.RUN_TIMEOUT, message=f"a launch took more than {limit_s:g} s")
         except ChildDied as death:
             return Measurement(status=Status.CRASHED, message=str(death))
         return answer
 
-    def _worker_with(self, workload: Workload) -> Child:
-        if self._worker and self._loaded is workload:
+    def _worker_with(self, data: CheckData) -> Child:
+        if self._worker and self._loaded is data:
             return self._worker
         with self.phase("loading"):
             if self._worker:
                 try:
-                    return self._load(self._worker, workload)
+                    return self._load(self._worker, data)
                 except (ChildDied, TimeoutError):  # of damage that an earlier program did
                     self.close()
             try:
@@ -170,15 +170,15 @@ class Collector:
                 self._unused = True
                 self._worker.send(Start(self.target, self._harness, self._usual_probe_us))
                 self._usual_probe_us = self._worker.receive(START_LIMIT_S)
-                return self._load(self._worker, workload)
+                return self._load(self._worker, data)
             except (ChildDied, TimeoutError) as error:
                 raise DeviceError(f"no worker starts on {self.target.device.name}: {error}") from None
 
-    def _load(self, worker: Child, workload: Workload) -> Child:
-        worker.send(Load(workload, self.settings.cache))
+    def _load(self, worker: Child, data: CheckData) -> Child:
+        worker.send(Load(data, self.settings.cache))
         if refusal := worker.receive(START_LIMIT_S):
             raise TooLarge(refusal)
-        self._loaded = workload
+        self._loaded = data
         return worker
 
     @contextmanager

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from collectors import compilers
+from collectors.check_data import CheckData
 from collectors.claims import Assignment, Claim, claims
 from collectors.collector import Collector, Settings
 from collectors.device import Target
@@ -20,7 +21,6 @@ from collectors.errors import TooLarge
 from collectors.progress import Progress, silent
 from collectors.records import ProgramId, measured_columns, shared_columns
 from collectors.shards import FLUSH_S, ShardWriter, opened_for_writing
-from collectors.workload import Workload
 
 PROGRAMS_PER_TURN = {"cuda": 1024, "cpu": 32}  # other jobs can take the device between turns
 STOP_LIMIT_S = 2
@@ -46,7 +46,7 @@ class Report:
 class Work:
     claim: Claim
     pending: list[ProgramId]
-    workload: Workload | None = None  # None if there is nothing to do
+    data: CheckData | None = None  # None if there is nothing to do
 
 
 @dataclass
@@ -111,7 +111,7 @@ class Job:
                 if claim.repeat:
                     random.Random(claim.repeat).shuffle(work.pending)  # so that drift falls on other programs each time
                 try:
-                    work.workload = claim.assignment.workload(device) if work.pending else None
+                    work.data = claim.assignment.check_data(device) if work.pending else None
                 except TooLarge as refusal:
                     self._report.skipped[claim.assignment.labels.task] = str(refusal)
             return work
@@ -127,7 +127,7 @@ class Job:
             yield work
 
     def _measure(self, work: Work, collector: Collector, writer: ShardWriter) -> None:
-        if work.workload is None:
+        if work.data is None:
             return
         target, assignment = collector.target, work.claim.assignment
         with collector.phase("preparing"):
@@ -136,17 +136,17 @@ class Job:
         for other in work.claim.toolchains - {toolchain}:
             warnings.warn(f"{self.folder} will mix rows made with {other} and with {toolchain}", stacklevel=1)
         collector.build(programs, self._advance)
-        shared = shared_columns(assignment.labels, work.workload, target, self.settings.cache, work.claim.repeat)
+        shared = shared_columns(assignment.labels, work.data, target, self.settings.cache, work.claim.repeat)
         turn = PROGRAMS_PER_TURN[target.device.kind]
         for first in range(0, len(programs), turn):
-            with closing(collector.measure(work.workload, programs[first : first + turn])) as results:
+            with closing(collector.measure(work.data, programs[first : first + turn])) as results:
                 for index, result in enumerate(results, first):
                     with collector.phase("storing"):
                         writer.add(shared | measured_columns(work.pending[index], result))
                     with self._counting:
                         self._report.statuses[result.status] += 1
                         self._report.flagged += bool(result.flags)
-                        self._report.kernel_s += sum(result.runs_us) * work.workload.launches / 1e6
+                        self._report.kernel_s += sum(result.runs_us) * work.data.launches / 1e6
                     self._advance(assignment.labels.task, index + 1, len(programs))
 
     def _advance(self, label: str, done: int, total: int) -> None:

@@ -20,7 +20,7 @@ class Source:
 
 @dataclass(frozen=True, slots=True)
 class Pointer:
-    """The address of one of the workload's buffers."""
+    """The address of one of the check data's buffers."""
 
     buffer: int
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from collectors.check_data import CheckData
 from collectors.device import Target
 from collectors.measurement import CacheMode, Measurement
-from collectors.workload import Workload
 
 TIMING_METHOD = {"cuda": "cuda-graph", "cpu": "native-loop"}
 
@@ -27,7 +27,7 @@ class TaskLabels:
 
 
 def shared_columns(
-    labels: TaskLabels, workload: Workload, target: Target, cache: CacheMode, repeat: int
+    labels: TaskLabels, data: CheckData, target: Target, cache: CacheMode, repeat: int
 ) -> dict[str, Any]:
     return {
         **vars(labels),
@@ -37,8 +37,8 @@ def shared_columns(
         "cache": cache.value,
         "repeat": repeat,
         "timing": TIMING_METHOD[target.device.kind],
-        "launches": workload.launches,
-        "clearing_timed": False if any(buffer.updated for buffer in workload.buffers) else None,
+        "launches": data.launches,
+        "clearing_timed": False if any(buffer.updated for buffer in data.buffers) else None,
     }
 
 

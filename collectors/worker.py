@@ -7,9 +7,9 @@ from multiprocessing.connection import Connection
 
 from collectors.bench import BUSY_RATIO, Bench, Probe, measure
 from collectors.builder import Binary
+from collectors.check_data import CheckData
 from collectors.device import Target
 from collectors.measurement import CacheMode, Measurement, Status
-from collectors.workload import Workload
 
 CALIBRATION_PROBES = 33
 
@@ -23,7 +23,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Load:
-    workload: Workload
+    data: CheckData
     cache: CacheMode
 
 
@@ -40,11 +40,11 @@ def serve(connection: Connection) -> None:
         message = connection.recv()
         if isinstance(message, Load):
             try:
-                bench.load(message.workload, message.cache)
+                bench.load(message.data, message.cache)
             except (MemoryError, OSError) as error:
                 connection.send(f"the task's tensors do not fit in the device's memory ({error})")
             else:
-                tolerance = message.workload.tolerance
+                tolerance = message.data.tolerance
                 connection.send(None)
         elif tolerance is not None:
             try:

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from collectors.errors import DatasetError, DeviceError
     from costmodel.data.reading import read
+    from costmodel.dispatch.dynamic_kernel import DynamicKernel
+    from costmodel.dispatch.variants import Variants
     from costmodel.graphs.modules import extract_tasks, predict_latency
     from costmodel.integrations.torch_compile import compile_summary
-    from costmodel.kernels.custom import CustomKernel
     from costmodel.kernels.parameters import InOut, Output
     from costmodel.models.features import plan_features
     from costmodel.models.interface import CostModel, ModelError
     from costmodel.models.novelty import FarFromTraining
     from costmodel.models.registry import load_model
-    from costmodel.search.asking import Search, constrained_space
-    from costmodel.search.dynamic import DynamicKernel
-    from costmodel.search.loop import TuningError
+    from costmodel.programs.custom import CustomKernel
+    from costmodel.programs.errors import TuningError
+    from costmodel.search.ask_tell import Search, constrained_space
     from costmodel.search.result import TuneResult
     from costmodel.search.tuning import tune, tune_network
-    from costmodel.search.variants import Variants
     from costmodel.tasks.errors import TaskError
     from costmodel.tasks.expressions import expression
     from costmodel.tasks.names import task
@@ -58,21 +58,21 @@ __all__ = [
 # Imported on first use, so that `import costmodel` and `costmodel --help` stay instant.
 _MODULE_OF = {
     "CostModel": "costmodel.models.interface",
-    "CustomKernel": "costmodel.kernels.custom",
+    "CustomKernel": "costmodel.programs.custom",
     "DatasetError": "collectors.errors",
     "DeviceError": "collectors.errors",
-    "DynamicKernel": "costmodel.search.dynamic",
+    "DynamicKernel": "costmodel.dispatch.dynamic_kernel",
     "FarFromTraining": "costmodel.models.novelty",
     "InOut": "costmodel.kernels.parameters",
     "ModelError": "costmodel.models.interface",
     "Output": "costmodel.kernels.parameters",
-    "Search": "costmodel.search.asking",
+    "Search": "costmodel.search.ask_tell",
     "TaskError": "costmodel.tasks.errors",
     "TuneResult": "costmodel.search.result",
-    "TuningError": "costmodel.search.loop",
-    "Variants": "costmodel.search.variants",
+    "TuningError": "costmodel.programs.errors",
+    "Variants": "costmodel.dispatch.variants",
     "compile_summary": "costmodel.integrations.torch_compile",
-    "constrained_space": "costmodel.search.asking",
+    "constrained_space": "costmodel.search.ask_tell",
     "expression": "costmodel.tasks.expressions",
     "extract_tasks": "costmodel.graphs.modules",
     "load_model": "costmodel.models.registry",

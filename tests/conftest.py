@@ -69,7 +69,7 @@ def emulation(monkeypatch):
         return built
 
     monkeypatch.setattr(Builder, "build", build_and_keep_sources)
-    users = ("cupy", "collectors.cuda.launcher", "collectors.cuda.memory", "costmodel.kernels.cuda.backend")
+    users = ("cupy", "collectors.cuda.launcher", "collectors.cuda.memory", "costmodel.backends.cuda.caller")
     real = {name: sys.modules.pop(name) for name in users if name in sys.modules}
     import cupy
 

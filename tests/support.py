@@ -15,7 +15,7 @@ from collectors.device import Device, Target
 from collectors.program import Program
 from collectors.schema import SCHEMA
 from collectors.shards import new_name, write_shard
-from costmodel.kernels import catalog
+from costmodel.programs import catalog
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "costmodel"]
@@ -49,7 +49,7 @@ def command(*arguments, cwd=None, **options):
 def measure(collector, task, schedules=None):
     device = collector.target.device
     programs = [catalog.program(task, schedule, device) for schedule in schedules or catalog.space(task, device)]
-    return list(collector.measure(catalog.workload(task, device), programs))
+    return list(collector.measure(catalog.check_data(task, device), programs))
 
 
 def wait_until(condition, seconds=60):

@@ -9,12 +9,12 @@ import numpy as np
 
 from collectors.bench import Replay
 from collectors.builder import Binary, Executable
+from collectors.check_data import POISON_BYTE, Buffer, CheckData, relative_error
 from collectors.cpu.launcher import CpuLauncher
 from collectors.cpu.memory import GuardedMemory
 from collectors.device import Target
 from collectors.measurement import CacheMode
 from collectors.program import Scratch
-from collectors.workload import POISON_BYTE, Buffer, Workload, relative_error
 
 STALL_SHARE = 0.05  # of a replay, spent waiting for a core
 
@@ -30,11 +30,11 @@ class CpuBench:
         self._harness.replay_us.argtypes = [pointer, pointer, ctypes.c_int, pointer, ctypes.c_long, ctypes.c_int]
         self._filler = np.ones(4 * target.device.l2_bytes, np.uint8)
 
-    def load(self, workload: Workload, cache: CacheMode) -> None:
+    def load(self, data: CheckData, cache: CacheMode) -> None:
         self._copies: list[list[GuardedMemory]] = []
         self._scratch: dict[Scratch, GuardedMemory] = {}
-        self._buffers, self._cold = workload.buffers, cache is CacheMode.COLD
-        self._copies = workload.copies(cache, _allocate)
+        self._buffers, self._cold = data.buffers, cache is CacheMode.COLD
+        self._copies = data.copies(cache, _allocate)
 
     def select(self, program: Executable) -> None:
         self._launchers = [CpuLauncher(binary, launch) for binary, launch in program.steps]

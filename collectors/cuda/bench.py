@@ -9,13 +9,13 @@ import numpy as np
 
 from collectors.bench import REPLAYS, Replay
 from collectors.builder import Binary, Executable
+from collectors.check_data import POISON_BYTE, Buffer, CheckData
 from collectors.cuda import driver
 from collectors.cuda.launcher import CUDA_ERRORS, CudaLauncher
 from collectors.cuda.memory import ScratchPool, fill, upload
 from collectors.cuda.nvml import ClockReader
 from collectors.device import Target
 from collectors.measurement import CacheMode, Clocks
-from collectors.workload import POISON_BYTE, Buffer, Workload
 
 LEAST_FILLER_BYTES = 128 << 20
 HOLD_US = 40  # about what the eviction takes, and twice what the host needs to queue a replay
@@ -97,14 +97,14 @@ class CudaBench:
         probe()  # loads the function, which cannot happen during a capture
         self._probe, self._last_probe = self._timer.graph([probe]), NOT_PROBED
 
-    def load(self, workload: Workload, cache: CacheMode) -> None:
+    def load(self, data: CheckData, cache: CacheMode) -> None:
         self._copies: list[list[Any]] = []
         self._initial: dict[Buffer, Any] = {}
         self._expected: dict[Buffer, Any] = {}
-        self._buffers, self._cold, self._scratch = workload.buffers, cache is CacheMode.COLD, ScratchPool(self._stream)
+        self._buffers, self._cold, self._scratch = data.buffers, cache is CacheMode.COLD, ScratchPool(self._stream)
         self._initial = {b: upload(b.initial, self._stream) for b in self._buffers if b.initial is not None}
         self._expected = {b: upload(b.expected, self._stream) for b in self._buffers if b.expected is not None}
-        self._copies = workload.copies(cache, lambda buffer: self._fill(cp.empty(buffer.size_bytes, np.uint8), buffer))
+        self._copies = data.copies(cache, lambda buffer: self._fill(cp.empty(buffer.size_bytes, np.uint8), buffer))
         self._addresses = [[memory.data.ptr for memory in copy] for copy in self._copies]
         self._stream.synchronize()
 

@@ -5,8 +5,8 @@ from typing import Any
 import cupy as cp
 import numpy as np
 
+from collectors.check_data import POISON_BYTE
 from collectors.program import Scratch
-from collectors.workload import POISON_BYTE
 
 
 def upload(array: np.ndarray, stream: Any) -> Any:

@@ -12,9 +12,9 @@ from costmodel.data.merging import adding_to
 from costmodel.models.interface import DESCRIPTION_FILE, Run
 from costmodel.models.registry import adapted_folder, load_model, usual_model
 from costmodel.models.transfer import require_neural
-from costmodel.search.adaptation import Verdict, measure_for
-from costmodel.search.probing import probed_features
 from costmodel.search.runners import LiveRunner, open_runner
+from costmodel.transfer.adaptation import Verdict, measure_for
+from costmodel.transfer.device_features import probed_features
 
 
 def run(options: Options) -> None:

@@ -7,9 +7,9 @@ from collectors.targets import find_targets
 from costmodel.cli.display import progress_bars
 from costmodel.cli.options import Options
 from costmodel.cli.selection import selected_tasks
-from costmodel.kernels import catalog
 from costmodel.models.registry import load_model
-from costmodel.search.sampling import SAMPLINGS, SampledTask
+from costmodel.programs import catalog
+from costmodel.sampling import SAMPLINGS, SampledTask
 from costmodel.tasks.operators import Task
 
 

@@ -13,16 +13,16 @@ from collectors.job import Job
 from collectors.targets import find_targets
 from costmodel.cli.collect import describe
 from costmodel.cli.display import progress_bars, show_table
-from costmodel.kernels import catalog
 from costmodel.models.experiments import train
 from costmodel.models.transformer import Transformer
+from costmodel.programs import catalog
+from costmodel.sampling import SampledTask
+from costmodel.search.config import Method
 from costmodel.search.loop import Budget
-from costmodel.search.method import Method
 from costmodel.search.runners import LiveRunner
-from costmodel.search.sampling import SampledTask
 from costmodel.search.tuning import Tuner
-from costmodel.search.vendor import compare, speed_up
 from costmodel.tasks.networks import network_tasks
+from costmodel.vendor import compare, speed_up
 
 NETWORK = "bert-base"
 # For each number of tokens, the programs to collect. Sized for three minutes on two cores.

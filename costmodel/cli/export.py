@@ -2,7 +2,7 @@
 
 from costmodel.cli.options import Options
 from costmodel.cli.tune import tune_and_save
-from costmodel.search.exporting import RESULT_FILE, export
+from costmodel.programs.export import RESULT_FILE, export
 
 
 def run(options: Options) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from collectors.errors import UserError
 from costmodel.cli.options import Options, whole
-from costmodel.kernels.custom import CustomKernel, CustomTask
+from costmodel.programs.custom import CustomKernel, CustomTask
 from costmodel.tasks import names
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.expressions import expression

@@ -12,8 +12,8 @@ from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
 from costmodel.cli.plots import plot_search
 from costmodel.cli.selection import selected_tasks
+from costmodel.search.config import SEARCHES, SPACES, Method
 from costmodel.search.loop import Budget
-from costmodel.search.method import SEARCHES, SPACES, Method
 from costmodel.search.result import TuneResult
 from costmodel.search.runners import Runner, open_runner, task_on
 from costmodel.search.tuning import Tuner

@@ -17,8 +17,8 @@ from collectors.schema import SCHEMA
 from costmodel.data.reading import Dataset, scan
 from costmodel.data.schedules import recorded_schedule
 from costmodel.data.tally import Tally, row_hashes
-from costmodel.kernels.catalog import VERSIONS
 from costmodel.kernels.schedule import Schedule
+from costmodel.programs.catalog import VERSIONS
 from costmodel.tasks import names
 from costmodel.tasks.operators import RecordedTask, Task
 

@@ -8,12 +8,12 @@ import pandas as pd
 
 from collectors.device import Device
 from collectors.errors import DatasetError
+from costmodel.backends.cpu.sources import ISAS
 from costmodel.data.groups import recorded_task
 from costmodel.data.schedules import recorded_schedule
-from costmodel.kernels import catalog, chain
-from costmodel.kernels.cpu.sources import ISAS
-from costmodel.kernels.families import FAMILIES
 from costmodel.kernels.schedule import Knob, Schedule
+from costmodel.programs import catalog, chain
+from costmodel.programs.spaces import FAMILIES
 from costmodel.tasks import names
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator, Task

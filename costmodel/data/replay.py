@@ -16,9 +16,9 @@ from costmodel.data.groups import recorded_device, recorded_task
 from costmodel.data.reading import SHIPPED, Dataset, read, scan
 from costmodel.data.schedules import recorded_schedule
 from costmodel.data.tally import Tally
-from costmodel.kernels import catalog
-from costmodel.kernels.custom import CustomTask
 from costmodel.kernels.schedule import Schedule
+from costmodel.programs import catalog
+from costmodel.programs.custom import CustomTask
 from costmodel.tasks.operators import Operator, Task
 
 COLUMNS = ["dtype", "device", "cache", "family", "family_version", "schedule", "status", "flags", "timing"]

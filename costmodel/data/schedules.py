@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from costmodel.kernels.schedule import Knob, Schedule
-from costmodel.kernels.traces.trace import parse_trace
+from costmodel.programs.tvm_replay.trace import parse_trace
 
 
 @lru_cache(maxsize=1 << 14)

@@ -16,11 +16,11 @@ from collectors.device import Device, Target
 from collectors.files import cache_folder, digest, write_text
 from collectors.program import Source
 from costmodel.graphs.launching import Workspace, time_us
-from costmodel.kernels import catalog
 from costmodel.kernels.freezing import split
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.registry import ModelLike, load_model, provenance_of, usual_model
-from costmodel.search.loop import TuningError
+from costmodel.programs import catalog
+from costmodel.programs.errors import TuningError
 from costmodel.tasks.operators import Operator
 
 FORMAT = 1

@@ -16,7 +16,7 @@ from costmodel.graphs.choosing import Chooser
 from costmodel.graphs.execution import Built, Execution
 from costmodel.graphs.graph import Buffer, Graph, KernelNode, Node
 from costmodel.graphs.launching import time_us
-from costmodel.graphs.selection import selected_passes
+from costmodel.graphs.passes.selector import selected_passes
 from costmodel.graphs.tracing import Trace
 from costmodel.graphs.translation import call_key, translate
 from costmodel.kernels.schedule import Schedule

@@ -17,8 +17,8 @@ from collectors.device import Target
 from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, Node, View
 from costmodel.graphs.launching import Workspace, current_stream
 from costmodel.graphs.memory import arena_offsets
-from costmodel.kernels import catalog
 from costmodel.kernels.freezing import split
+from costmodel.programs import catalog
 from costmodel.tasks.operators import Operator
 
 MOST_BINDINGS = 128  # one graph serves every layer of a network that breaks between its layers

@@ -16,10 +16,10 @@ from costmodel.graphs.choosing import ranking
 from costmodel.graphs.compiling import kernel_tasks, translated
 from costmodel.graphs.graph import Graph, KernelNode, LibraryNode, Node
 from costmodel.graphs.naming import operator_name
-from costmodel.graphs.selection import selected_passes
+from costmodel.graphs.passes.selector import selected_passes
 from costmodel.graphs.tracing import Trace, trace
-from costmodel.kernels import catalog
 from costmodel.models.registry import ModelLike, known_device
+from costmodel.programs import catalog
 from costmodel.tasks import names
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator

@@ -24,7 +24,7 @@ from costmodel.graphs.compiling import Settings, compile_trace, require_agreemen
 from costmodel.graphs.launching import time_us
 from costmodel.graphs.modules import module_trace
 from costmodel.graphs.passes import PASSES
-from costmodel.graphs.selection import FORMAT, FORMAT_KEY
+from costmodel.graphs.passes.selector import FORMAT, FORMAT_KEY
 from costmodel.graphs.structure import structure
 from costmodel.tasks.errors import TaskError
 

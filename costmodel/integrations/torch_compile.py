@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from costmodel.graphs.compiling import DTYPES, Compiled, Settings, compile_trace, require_agreement, translated
 from costmodel.graphs.graph import KernelNode, LibraryNode
 from costmodel.graphs.passes import checked_names
-from costmodel.graphs.selection import selected_passes
+from costmodel.graphs.passes.selector import selected_passes
 from costmodel.graphs.tracing import Trace, is_scalar_argument, trace
 
 __all__ = ["backend", "compile_summary"]

@@ -1,1 +1,1 @@
-"""How to compute it: spaces of schedules, plans, and generated C and CUDA."""
+"""What the kernel families of every device share: lowering, code generation, schedules and plans."""

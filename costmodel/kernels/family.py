@@ -15,6 +15,7 @@ from costmodel.kernels.plan import Plan
 from costmodel.kernels.schedule import Knobs, Schedule
 from costmodel.tasks.errors import TaskError
 
+BACKENDS_FOLDER = Path(__file__).parents[1] / "backends"
 INCLUDE = re.compile(r'#include "(.+)"\n')
 
 
@@ -49,7 +50,7 @@ class Family(Protocol):
 @cache
 def device_code(*names: str) -> str:
     """The files' text, with what they include in place, so that a source is whole and its cache key covers it all."""
-    return "".join(_with_includes(Path(__file__).parent / name) for name in names)
+    return "".join(_with_includes(BACKENDS_FOLDER / name) for name in names)
 
 
 def _with_includes(path: Path) -> str:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from collectors.workload import DTYPES, Buffer, expected_dtype
+from collectors.check_data import DTYPES, Buffer, expected_dtype
 from costmodel.tasks.errors import TaskError
 
 C_TYPES = {

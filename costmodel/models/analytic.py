@@ -8,10 +8,10 @@ import numpy as np
 
 from collectors.device import Device
 from costmodel.data.groups import Group
-from costmodel.kernels.catalog import VERSIONS
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import Lowered
 from costmodel.models.interface import CostModel, Provenance, Run, fit_model
+from costmodel.programs.catalog import VERSIONS
 from costmodel.tasks.operators import Task
 
 

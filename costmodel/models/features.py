@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from collectors.device import Device
-from costmodel.kernels import catalog
-from costmodel.kernels.cuda.costs import fma_lanes
+from costmodel.backends.cuda.costs import fma_lanes
 from costmodel.kernels.lowering.fusion import fusions
 from costmodel.kernels.plan import Column, Loop, Operation, Plan, Storage
 from costmodel.kernels.schedule import Schedule
+from costmodel.programs import catalog
 from costmodel.tasks.operators import Operator, RecordedTask, Task
 
 SMALLEST_SHARE = 2.0**-8

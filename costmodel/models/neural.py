@@ -17,8 +17,8 @@ from costmodel.models.examples import Examples, batch_of, infer
 from costmodel.models.features import Lowered, feature_vocabulary
 from costmodel.models.interface import ModelError, Provenance, Run, require_positive
 from costmodel.models.layers import Encoder, Network
-from costmodel.models.optimisation import Recipe, optimise, steps_in_epoch
 from costmodel.models.structure import Arrays, concatenate
+from costmodel.models.trainer import Recipe, optimise, steps_in_epoch
 from costmodel.models.validation import Intervals, calibrate, folds
 
 WEIGHTS_FILE = "weights.safetensors"

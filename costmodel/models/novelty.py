@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from collectors.device import Device
-from costmodel.kernels import catalog
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import DEVICE_FACTS
 from costmodel.models.interface import CostModel, ModelError, Provenance
+from costmodel.programs import catalog
 from costmodel.tasks.operators import Task
 
 FAR_SIZE = 8  # times larger or smaller, in some size, than the nearest training task

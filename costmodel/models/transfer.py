@@ -12,7 +12,7 @@ from costmodel.models.examples import LIST_LENGTH, Examples, batch_of, infer
 from costmodel.models.interface import CostModel, ModelError, Run, fit_model, require_positive
 from costmodel.models.layers import Network
 from costmodel.models.neural import Mlp
-from costmodel.models.optimisation import LISTS, Recipe, optimise, steps_in_epoch
+from costmodel.models.trainer import LISTS, Recipe, optimise, steps_in_epoch
 from costmodel.models.validation import folds
 
 METHODS = ("finetune", "moses", "joint", "scratch", "frozen")

@@ -11,7 +11,7 @@ from costmodel.data.groups import Group
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.examples import infer
 from costmodel.models.interface import CostModel, Run
-from costmodel.models.optimisation import optimise
+from costmodel.models.trainer import optimise
 from costmodel.models.transfer import Transfer, recentre, require_neural
 from costmodel.search.strategies import Latencies, RankedSearch
 from costmodel.tasks.operators import Task

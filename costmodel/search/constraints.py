@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from collectors.device import Device
-from costmodel.kernels.cuda.costs import L2_BYTES_PER_CYCLE, LOAD_LATENCY_CYCLES, SM_BYTES_PER_CYCLE
+from costmodel.backends.cuda.costs import L2_BYTES_PER_CYCLE, LOAD_LATENCY_CYCLES, SM_BYTES_PER_CYCLE
 from costmodel.kernels.plan import Plan
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import Lowered

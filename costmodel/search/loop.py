@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from collectors.errors import UserError
 from collectors.measurement import Measurement, Status, pooled
 from collectors.progress import Progress, silent
 from costmodel.kernels.schedule import Schedule
+from costmodel.programs.errors import TuningError
 from costmodel.search.runners import Runner
 from costmodel.search.strategies import Strategy
 from costmodel.tasks.operators import Task
@@ -18,10 +18,6 @@ USUAL_TRIALS = 32
 FIRST_ATTEMPTS = 8  # whatever the budget, how many picks may fail before one works
 FINALISTS = 5
 CLOSE = 1.3  # a program this much slower than the fastest is no finalist
-
-
-class TuningError(UserError, RuntimeError):
-    """A search ended without a kernel that gives the right result."""
 
 
 @dataclass(frozen=True)

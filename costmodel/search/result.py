@@ -6,12 +6,13 @@ from pathlib import Path
 
 from collectors.files import write_text
 from collectors.program import Program
-from costmodel.kernels import catalog
-from costmodel.kernels.callable import Kernel
 from costmodel.kernels.schedule import Schedule
-from costmodel.search.exporting import RESULT_FILE, describe, export, source_files
-from costmodel.search.kept import FORMAT, trial_to_json
-from costmodel.search.loop import Trial, TuningError
+from costmodel.programs import catalog
+from costmodel.programs.callable import Kernel
+from costmodel.programs.errors import TuningError
+from costmodel.programs.export import FORMAT, RESULT_FILE, describe, export, source_files
+from costmodel.search.database import trial_to_json
+from costmodel.search.loop import Trial
 from costmodel.tasks.operators import Task
 
 

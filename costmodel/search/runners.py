@@ -7,20 +7,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+from collectors.check_data import CheckData
 from collectors.collector import Collector, Settings
 from collectors.device import Device, Target
 from collectors.measurement import CacheMode, Measurement
 from collectors.targets import LOCAL_NAME, find_targets
-from collectors.workload import Workload
 from costmodel.data.reading import Dataset
 from costmodel.data.replay import ReplayRunner
-from costmodel.kernels import catalog
 from costmodel.kernels.schedule import Schedule
+from costmodel.programs import catalog
 from costmodel.tasks import names
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Task
 
-KEPT_WORKLOAD_BYTES = 1 << 30  # a shared budget comes back to a task, whose reference may have taken seconds
+KEPT_CHECK_DATA_BYTES = 1 << 30  # a shared budget comes back to a task, whose reference may have taken seconds
 IDLE_S = 20
 
 _idle: dict[Any, tuple[Collector, threading.Timer]] = {}
@@ -45,7 +45,7 @@ class LiveRunner:
     def __init__(self, collector: Collector) -> None:
         self.collector, self.device, self.cache = collector, collector.target.device, collector.settings.cache
         self.uncounted: set[str] = set()
-        self._workloads: dict[Task, Workload] = {}
+        self._check_data: dict[Task, CheckData] = {}
 
     def clock_s(self) -> float:
         return time.perf_counter()
@@ -55,15 +55,15 @@ class LiveRunner:
 
     def measure(self, task: Task, schedules: Sequence[Schedule]) -> list[Measurement]:
         programs = [catalog.program(task, schedule, self.device) for schedule in schedules]
-        return list(self.collector.measure(self.workload(task), programs))
+        return list(self.collector.measure(self.check_data(task), programs))
 
-    def workload(self, task: Task) -> Workload:
-        if task not in self._workloads:
-            while sum(b.size_bytes for kept in self._workloads.values() for b in kept.buffers) > KEPT_WORKLOAD_BYTES:
-                del self._workloads[next(iter(self._workloads))]
+    def check_data(self, task: Task) -> CheckData:
+        if task not in self._check_data:
+            while sum(b.size_bytes for kept in self._check_data.values() for b in kept.buffers) > KEPT_CHECK_DATA_BYTES:
+                del self._check_data[next(iter(self._check_data))]
             with self.collector.host_work():
-                self._workloads[task] = catalog.workload(task, self.device)
-        return self._workloads[task]
+                self._check_data[task] = catalog.check_data(task, self.device)
+        return self._check_data[task]
 
 
 @contextmanager

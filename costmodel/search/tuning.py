@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 
 from collectors.builder import Executable
+from collectors.check_data import relative_error
 from collectors.collector import Settings
 from collectors.measurement import CacheMode, Status
 from collectors.progress import Progress, silent
-from collectors.workload import relative_error
 from costmodel.data.reading import Dataset
-from costmodel.kernels import catalog
-from costmodel.kernels.callable import Kernel
-from costmodel.kernels.custom import CustomTask
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.registry import ModelLike
+from costmodel.programs import catalog
+from costmodel.programs.callable import Kernel
+from costmodel.programs.custom import CustomTask
+from costmodel.search.config import Method
+from costmodel.search.database import Outcome, forget, keep, recall
 from costmodel.search.evolution import Space
-from costmodel.search.kept import Outcome, forget, keep, recall
 from costmodel.search.loop import (
     USUAL_TRIALS,
     Budget,
@@ -30,7 +31,6 @@ from costmodel.search.loop import (
     fastest_in_turns,
     run_search,
 )
-from costmodel.search.method import Method
 from costmodel.search.result import TuneResult
 from costmodel.search.runners import LiveRunner, Runner, open_runner, task_on
 from costmodel.tasks.errors import TaskError
@@ -195,19 +195,19 @@ def _result(task: Task, outcome: Outcome, runner: Runner, *, reused: bool) -> Tu
 
 def _checked_kernel(task: Task, schedule: Schedule, runner: LiveRunner) -> Kernel:
     """The worker has checked the program. This checks the very callable that the user gets."""
-    program, parameters, workload = (
+    program, parameters, data = (
         catalog.program(task, schedule, runner.device),
         catalog.parameters(task),
-        runner.workload(task),
+        runner.check_data(task),
     )
     (executable,) = runner.collector.build([program])
     assert isinstance(executable, Executable)
-    pairs = list(zip(parameters, workload.buffers, strict=True))
+    pairs = list(zip(parameters, data.buffers, strict=True))
     with runner.collector.exclusive():
         kernel = Kernel(task.name, parameters, executable, runner.collector.target)
         results = kernel(*(np.array(b.initial, copy=p.written or None).reshape(p.shape) for p, b in pairs if p.given))
     written = [buffer for parameter, buffer in pairs if parameter.written]
     error = max(map(relative_error, results if isinstance(results, tuple) else [results], written))
-    if error > workload.tolerance:
+    if error > data.tolerance:
         raise TuningError(f"{schedule} passed in the worker, but is off by {error:.3g} when called from here")
     return kernel

@@ -179,9 +179,9 @@ def test_a_transferred_model_is_scored_on_the_tasks_that_it_has_not_seen(run, tm
 @pytest.mark.parametrize("better", [True, False])
 def test_an_adapted_model_serves_later_tuning_only_if_it_is_better(run, tmp_path, monkeypatch, cpu, better):
     ticks = itertools.count(step=0.1)
-    monkeypatch.setattr("costmodel.search.adaptation.time", SimpleNamespace(perf_counter=lambda: next(ticks)))
-    monkeypatch.setattr("costmodel.search.adaptation.LARGEST_FLOPS", {"cpu": 4e6})
-    monkeypatch.setattr("costmodel.search.adaptation.Verdict.beats", lambda *_: better)
+    monkeypatch.setattr("costmodel.transfer.adaptation.time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    monkeypatch.setattr("costmodel.transfer.adaptation.LARGEST_FLOPS", {"cpu": 4e6})
+    monkeypatch.setattr("costmodel.transfer.adaptation.Verdict.beats", lambda *_: better)
     monkeypatch.setattr("costmodel.cli.adapt.adapted_folder", lambda _: tmp_path / "kept")
     monkeypatch.setattr("costmodel.models.registry.adapted_folder", lambda _: tmp_path / "kept")
     status, printed = run("adapt", "seconds=3", "device=cpu", "model=mlp", "steps=10", "out=records")

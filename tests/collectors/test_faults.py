@@ -11,8 +11,8 @@ import pytest
 import costmodel
 from collectors.collector import Collector, Settings
 from collectors.job import Job
-from costmodel.kernels import catalog
-from costmodel.search.sampling import SampledTask
+from costmodel.programs import catalog
+from costmodel.sampling import SampledTask
 from tests.support import ROOT, doubling, measure, processes_with
 
 PRELUDE = "#include <math.h>\n#include <stdio.h>\n#include <stdlib.h>\n#include <unistd.h>"
@@ -157,9 +157,9 @@ def test_building_and_running_have_separate_limits(cpu, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", str(compiler))
     task = doubling(["", "sleep(5);", "", "usleep(100000);"], prelude=PRELUDE)
     with Collector(cpu, Settings(build_limit_s=4, run_limit_s=0.5)) as collector:
-        workload = replace(catalog.workload(task, cpu.device), launches=2)
+        data = replace(catalog.check_data(task, cpu.device), launches=2)
         results = list(
-            collector.measure(workload, [catalog.program(task, s, cpu.device) for s in catalog.space(task, cpu.device)])
+            collector.measure(data, [catalog.program(task, s, cpu.device) for s in catalog.space(task, cpu.device)])
         )
     # The last takes longer than the limit over all its launches, but not in any one.
     assert statuses(results) == ["ok", "run_timeout", "build_timeout", "ok"]
@@ -167,12 +167,12 @@ def test_building_and_running_have_separate_limits(cpu, tmp_path, monkeypatch):
 
 def test_a_killed_idle_worker_costs_nothing(collector):
     before, task = children(), doubling([""])
-    workload, program = (
-        catalog.workload(task, collector.target.device),
+    data, program = (
+        catalog.check_data(task, collector.target.device),
         catalog.program(task, catalog.space(task, collector.target.device)[0], collector.target.device),
     )
     for _ in range(2):
-        assert statuses(collector.measure(workload, [program])) == ["ok"]
+        assert statuses(collector.measure(data, [program])) == ["ok"]
         (worker,) = children() - before
         os.kill(int(worker), 9)
         time.sleep(0.05)
@@ -180,7 +180,7 @@ def test_a_killed_idle_worker_costs_nothing(collector):
 
 def test_a_task_too_large_for_memory_is_refused_before_anything_runs(cpu):
     with pytest.raises(costmodel.DeviceError, match="GiB to be checked"):
-        catalog.workload(costmodel.task("linear-1000000x1000000x8", "float32"), cpu.device)
+        catalog.check_data(costmodel.task("linear-1000000x1000000x8", "float32"), cpu.device)
 
 
 @pytest.mark.gpu

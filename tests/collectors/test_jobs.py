@@ -20,7 +20,7 @@ from collectors.measurement import CacheMode
 from collectors.schema import KEY
 from collectors.shards import list_shards
 from costmodel.data.validation import validate
-from costmodel.search.sampling import SampledTask
+from costmodel.sampling import SampledTask
 from tests.support import COMMAND, command, doubling, processes_with, wait_until
 
 HEADERS = "#include <fcntl.h>\n#include <stdlib.h>\n#include <unistd.h>"

@@ -11,12 +11,12 @@ import pytest
 
 from collectors.bench import Probe, Replay, measure, time_replays
 from collectors.builder import Builder
+from collectors.check_data import Buffer, CheckData
 from collectors.collector import Collector, harness_source
 from collectors.cpu.bench import CpuBench
 from collectors.cuda.nvml import ClockReader
 from collectors.measurement import CacheMode, Clocks, Measurement, Status, pooled
-from collectors.workload import Buffer, Workload
-from costmodel.kernels import catalog
+from costmodel.programs import catalog
 from tests import support
 
 
@@ -120,7 +120,7 @@ def test_only_cold_replays_empty_the_cache_and_change_tensors(cpu, cache, copies
     data = np.zeros(1 << 20, np.float32)
     buffers = Buffer(dtype=data.dtype, initial=data), Buffer(dtype=data.dtype, expected=data)
     bench = CpuBench(cpu, Builder().require(harness_source(cpu.device)))
-    bench.load(Workload(buffers=buffers, tolerance=0, launches=4), cache)
+    bench.load(CheckData(buffers=buffers, tolerance=0, launches=4), cache)
     task = support.doubling([""])
     program = catalog.program(task, catalog.space(task, cpu.device)[0], cpu.device)
     bench.select(*Builder().link([program]))

@@ -12,7 +12,7 @@ from costmodel.graphs.graph import KernelNode
 from costmodel.graphs.memory import arena_offsets
 from costmodel.graphs.modules import module_graph, module_trace
 from costmodel.graphs.passes import PASSES
-from costmodel.graphs.selection import Selector, read_sequences
+from costmodel.graphs.passes.selector import Selector, read_sequences
 from costmodel.graphs.sequences import sampled_sequences
 from costmodel.graphs.structure import structure
 from costmodel.shipped import shipped

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import costmodel
 from collectors.builder import Builder
 from collectors.program import Program
-from costmodel.kernels import catalog
-from costmodel.kernels.families import FAMILIES
+from costmodel.programs import catalog
+from costmodel.programs.spaces import FAMILIES
 from costmodel.tasks.operators import Conv2d, Linear
 from tests.support import H100, T4
 
@@ -57,8 +57,8 @@ def test_any_program_of_any_task_matches_the_reference(collector, cpu, isas, tas
         program if schedule["isa"] in cpu.device.isas else without_options(program)
         for schedule, program in zip(schedules, programs, strict=True)
     ]
-    workload = replace(catalog.workload(task, device), launches=1)
-    assert [result.message for result in collector.measure(workload, programs)] == [None] * 3
+    data = replace(catalog.check_data(task, device), launches=1)
+    assert [result.message for result in collector.measure(data, programs)] == [None] * 3
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")

@@ -18,12 +18,12 @@ from collectors.cuda.tensor_map import encode_tensor_map
 from collectors.program import TensorMap
 from collectors.targets import find_targets
 from costmodel.data.replay import recorded_devices
-from costmodel.kernels import catalog
 from costmodel.kernels.schedule import Schedule
+from costmodel.programs import catalog
 from costmodel.search.loop import Budget
 from costmodel.search.runners import LiveRunner
 from costmodel.search.tuning import Tuner
-from costmodel.search.vendor import compare
+from costmodel.vendor import compare
 from tests.support import A100, H100, T4, gpu, measure
 
 DEVICES = [T4, A100, gpu("rtx-4090", "sm_89", 128, 99), H100, gpu("b200", "sm_100", 148, 227)]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import costmodel
-from costmodel.kernels import catalog
+from costmodel.programs import catalog
 from tests.support import H100, ROOT, measure
 
 TRANSPOSE = runpy.run_path(str(ROOT / "examples/transpose.py"))["transpose"]

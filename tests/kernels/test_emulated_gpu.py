@@ -11,11 +11,11 @@ import costmodel
 from collectors.collector import Collector
 from collectors.job import Job
 from collectors.program import Program
-from costmodel.kernels import catalog
 from costmodel.kernels.schedule import Schedule
+from costmodel.programs import catalog
+from costmodel.sampling import SampledTask
 from costmodel.search.loop import Budget
 from costmodel.search.runners import LiveRunner
-from costmodel.search.sampling import SampledTask
 from costmodel.search.tuning import Tuner
 from tests.support import ROOT, T4, edited, emulated_target, measure
 
@@ -57,7 +57,7 @@ def test_a_broken_kernel_fails_and_the_next_passes(emulated, right, wrong, statu
     program = catalog.program(task, catalog.space(task, T4)[0], T4)
     (step,), broken = program.steps, edited(program, right, wrong)
     refused = Program.of(step.source, replace(step.launch, block=(2048,)))
-    results = emulated.measure(catalog.workload(task, T4), [program, broken, program, refused, program])
+    results = emulated.measure(catalog.check_data(task, T4), [program, broken, program, refused, program])
     assert [result.status for result in results] == ["ok", status, "ok", "launch_error", "ok"]
 
 

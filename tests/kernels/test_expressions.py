@@ -12,8 +12,8 @@ import scipy.special
 
 import costmodel
 from collectors.collector import Collector
-from costmodel.kernels import catalog
 from costmodel.kernels.lowering.fusion import fusions
+from costmodel.programs import catalog
 from costmodel.tasks.functions import FUNCTIONS
 from tests.random_expressions import random_task
 from tests.support import H100, T4, emulated_target
@@ -41,8 +41,8 @@ def failures(collector, task, device, seed, count=1):
         by_family[schedule.family].append(schedule)
     picks = [picker.choice(family) for family in by_family.values() for _ in range(count)]
     picks = [pick.with_fixed_sizes() if picker.random() < 1 / 3 else pick for pick in picks]
-    workload = replace(catalog.workload(task, device), launches=1)
-    results = collector.measure(workload, [catalog.program(task, pick, device) for pick in picks])
+    data = replace(catalog.check_data(task, device), launches=1)
+    results = collector.measure(data, [catalog.program(task, pick, device) for pick in picks])
     return [(task, str(pick), result.message) for pick, result in zip(picks, results, strict=True) if result.message]
 
 
@@ -80,7 +80,7 @@ def test_rows_are_right_across_warps_and_in_registers(emulation):
     assert picks.keys() == wanted
     with Collector(emulated_target(H100)) as collector:
         results = collector.measure(
-            catalog.workload(task, H100), [catalog.program(task, s, H100) for s in picks.values()]
+            catalog.check_data(task, H100), [catalog.program(task, s, H100) for s in picks.values()]
         )
         assert [result.message for result in results] == [None] * 3
 

@@ -9,8 +9,8 @@ import pytest
 
 import costmodel
 from collectors.collector import Collector
-from costmodel.kernels import catalog
 from costmodel.kernels.schedule import Schedule
+from costmodel.programs import catalog
 from tests.support import H100, edited, emulated_target
 
 TARGET = emulated_target(H100, units=2)
@@ -37,7 +37,7 @@ def results(collector, task, dtype, schedules, change=lambda program: program):
     task = costmodel.task(task, dtype) if isinstance(task, str) else task.with_dtype(dtype)
     assert set(schedules) <= set(catalog.space(task, H100))
     programs = [change(catalog.program(task, schedule, H100)) for schedule in schedules]
-    return list(collector.measure(replace(catalog.workload(task, H100), launches=1), programs))
+    return list(collector.measure(replace(catalog.check_data(task, H100), launches=1), programs))
 
 
 @pytest.mark.parametrize("name", ["linear-70x72x264", "conv2d-b2-7x9x64-o72-f3s2"])

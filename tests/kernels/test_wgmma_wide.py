@@ -13,13 +13,13 @@ import pytest
 import costmodel
 from collectors.builder import Builder
 from collectors.collector import Collector
-from costmodel.kernels import catalog
-from costmodel.kernels.cuda.grid import SPLITS
-from costmodel.kernels.cuda.wgmma_wide import BANDS
-from costmodel.kernels.families import FAMILIES
+from costmodel.backends.cuda.grid import SPLITS
+from costmodel.backends.cuda.wgmma_wide import BANDS
 from costmodel.kernels.family import device_code
 from costmodel.kernels.lowering.fusion import fusions
 from costmodel.models.registry import load_model
+from costmodel.programs import catalog
+from costmodel.programs.spaces import FAMILIES
 from tests.kernels.test_tensor_cores import FUSED
 from tests.support import H100, edited, emulated_target, measure
 
@@ -61,7 +61,7 @@ def emulate(task, schedule, sms, change=lambda program: program):
     target = emulated_target(H100, units=sms)
     program = change(catalog.program(task, schedule, target.device))
     with Collector(target) as collector:
-        return list(collector.measure(replace(catalog.workload(task, H100), launches=1), [program, program]))
+        return list(collector.measure(replace(catalog.check_data(task, H100), launches=1), [program, program]))
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_every_program_fits_and_has_a_plan(name):
 
 
 def test_it_is_offered_only_on_request():
-    asked = "from costmodel.kernels.families import PRODUCT_TIERS; print(*PRODUCT_TIERS['cuda'][0])"
+    asked = "from costmodel.programs.spaces import PRODUCT_TIERS; print(*PRODUCT_TIERS['cuda'][0])"
     offered = [
         subprocess.check_output([sys.executable, "-c", asked], env=os.environ | {"COSTMODEL_UNPROVEN": value})
         for value in "01"

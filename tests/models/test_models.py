@@ -8,12 +8,12 @@ import yaml
 
 import costmodel
 from costmodel.data.groups import Group, load_groups
-from costmodel.kernels import catalog
 from costmodel.models.examples import loss
 from costmodel.models.features import Lowered
 from costmodel.models.metrics import Scored, summarise
 from costmodel.models.registry import CLASSES, load_model, model_class
 from costmodel.models.structure import NESTS, READS, WRITES, edge_arrays, nodes
+from costmodel.programs import catalog
 from tests.support import H100, ROOT
 
 LEARNED = {"trees": {"trees": 60}, "mlp": {"epochs": 5}, "transformer": {"epochs": 5}, "gnn": {"epochs": 5}}

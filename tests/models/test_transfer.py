@@ -7,10 +7,10 @@ from costmodel.data.groups import load_groups
 from costmodel.models.examples import batch_of
 from costmodel.models.interface import Run, fit_model
 from costmodel.models.metrics import Scored, summarise
-from costmodel.models.optimiser import Optimiser
+from costmodel.models.muon import Optimiser
 from costmodel.models.registry import load_model, model_class
 from costmodel.models.transfer import Transfer
-from costmodel.search.sampling import first_to_measure
+from costmodel.sampling import first_to_measure
 
 pytestmark = pytest.mark.filterwarnings("ignore::costmodel.FarFromTraining")
 

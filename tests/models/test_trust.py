@@ -8,11 +8,11 @@ import torch
 
 import costmodel
 from costmodel.data.groups import load_groups
-from costmodel.kernels import catalog
 from costmodel.models.interface import Run, fit_model
 from costmodel.models.metrics import Scored, summarise
 from costmodel.models.novelty import doubts
 from costmodel.models.registry import load_model, model_class
+from costmodel.programs import catalog
 from tests.support import A100, H100
 
 

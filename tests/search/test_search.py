@@ -8,12 +8,12 @@ import pytest
 import costmodel
 from collectors.files import cache_folder
 from costmodel.data.replay import NotRecorded, ReplayRunner
-from costmodel.kernels import catalog
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import Lowered
 from costmodel.models.registry import load_model
+from costmodel.programs import catalog
+from costmodel.sampling import SampledTask
 from costmodel.search.loop import Budget, Pursuit, run_search
-from costmodel.search.sampling import SampledTask
 from costmodel.search.strategies import GuidedSearch
 from tests.support import H100, doubling, row, store
 

@@ -10,10 +10,10 @@ import costmodel
 from collectors.measurement import Measurement, Status
 from costmodel.data.foreign.importing import import_logs
 from costmodel.data.groups import load_groups
-from costmodel.kernels import catalog
+from costmodel.programs import catalog
 from costmodel.search import runners
 from costmodel.search.constraints import constrained
-from costmodel.search.kept import Outcome, keep, recall
+from costmodel.search.database import Outcome, keep, recall
 from costmodel.search.loop import Trial
 from costmodel.search.relevance import Relevance
 from tests.support import A100, H100, T4, doubling, wait_until

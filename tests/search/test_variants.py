@@ -7,12 +7,12 @@ import torch
 import costmodel
 from collectors.measurement import Measurement, Status
 from costmodel.data.validation import validate
-from costmodel.kernels import catalog
-from costmodel.search import variants
-from costmodel.search.callables import time_callables
-from costmodel.search.dynamic import within_portfolio
-from costmodel.search.probing import probed_features, published_features
-from costmodel.search.selector import Observations, Selector
+from costmodel.dispatch import variants
+from costmodel.dispatch.callables import time_callables
+from costmodel.dispatch.dynamic_kernel import within_portfolio
+from costmodel.dispatch.variant_selector import Observations, Selector
+from costmodel.programs import catalog
+from costmodel.transfer.device_features import probed_features, published_features
 from tests.support import A100, H100
 
 

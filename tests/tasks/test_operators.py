@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import costmodel
-from costmodel.search.vendor import with_numpy, with_torch
 from costmodel.tasks.networks import NETWORKS, network_tasks
+from costmodel.vendor import with_numpy, with_torch
 from tests.support import ROOT
 
 

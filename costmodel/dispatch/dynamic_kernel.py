@@ -1,0 +1,97 @@
+"""An operator for shapes that vary at run time: a few kernels, and a model of several devices to choose among them."""
+
+import threading
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from collectors.builder import Builder, Executable
+from collectors.device import Device
+from collectors.measurement import Status
+from collectors.program import Source
+from collectors.targets import find_targets
+from costmodel.data.groups import load_groups
+from costmodel.dispatch.portfolio import choose_portfolio
+from costmodel.kernels.arrays import library_of
+from costmodel.kernels.schedule import Schedule
+from costmodel.models.registry import ModelLike, load_model, usual_model
+from costmodel.programs import catalog
+from costmodel.programs.callable import Kernel
+from costmodel.programs.errors import TuningError
+from costmodel.search.loop import FIRST_ATTEMPTS
+from costmodel.search.runners import open_runner
+from costmodel.tasks import names
+from costmodel.tasks.errors import TaskError
+from costmodel.tasks.operators import Operator
+
+REMEMBERED_SHAPES = 1024
+
+
+class DynamicKernel:
+    """Call it with `x` and `w` of any shapes. Only a binary's first use compiles, checks or measures anything."""
+
+    def __init__(
+        self,
+        operator: str,
+        *,
+        stride: int = 1,
+        padding: int | None = None,
+        device: str = "auto",
+        model: ModelLike | None = None,
+    ) -> None:
+        if operator not in ("linear", "conv2d"):
+            raise TaskError(f"unknown operator {operator!r}; use linear or conv2d")
+        self._operator, self._window = operator, f"s{stride}" + ("" if padding is None else f"p{padding}")
+        self._device, self._target = device, find_targets(device)[0]
+        self._model = usual_model(self._target.device) if model is None else model
+        self._checked: set[tuple[Source, ...]] = set()
+        self._builder = Builder()
+        self._lock, self._kernel = threading.Lock(), lru_cache(REMEMBERED_SHAPES)(self._choose)
+
+    def __call__(self, x: Any, w: Any) -> Any:
+        if library_of(x) is None or library_of(w) is None:
+            raise TypeError(f"{self._operator} takes NumPy, torch or CuPy arrays")
+        return self._kernel(x.shape, w.shape, x.dtype)(x, w)
+
+    def _choose(self, x: Sequence[int], w: Sequence[int], dtype: Any) -> Kernel:
+        device = self._target.device
+        task = catalog.on_device(self._task(x, w, dtype), device)
+        schedules = within_portfolio(catalog.space(task, device), device)
+        predicted_us = load_model(self._model, device.kind).predict(task, device, schedules)
+        with self._lock:
+            for at in np.argsort(predicted_us)[:FIRST_ATTEMPTS]:
+                program = catalog.program(task, schedules[at], device)
+                if program.sources not in self._checked:
+                    with open_runner(self._device) as runner:
+                        if runner.measure(task, [schedules[at]])[0].status is not Status.OK:
+                            continue
+                    self._checked.add(program.sources)
+                (executable,) = self._builder.link([program])
+                assert isinstance(executable, Executable)
+                return Kernel(task.name, catalog.parameters(task), executable, self._target)
+        raise TuningError(f"none of the first {FIRST_ATTEMPTS} programs of {task.name} works on {device.name}")
+
+    def _task(self, x: Sequence[int], w: Sequence[int], dtype: Any) -> Operator:
+        if self._operator == "linear" and len(x) == len(w) == 2 and x[1] == w[1]:
+            return names.task(f"linear-{x[0]}x{w[0]}x{x[1]}", dtype)
+        if self._operator == "conv2d" and len(x) == len(w) == 4 and (x[3], w[1]) == (w[3], w[2]):
+            return names.task(f"conv2d-b{x[0]}-{x[1]}x{x[2]}x{x[3]}-o{w[0]}-f{w[1]}{self._window}", dtype)
+        wanted = "x[M,K] and w[N,K]" if self._operator == "linear" else "x[B,H,W,C] and w[O,F,F,C]"
+        raise ValueError(f"{self._operator} takes {wanted}, but got {tuple(x)} and {tuple(w)}")
+
+
+def within_portfolio(schedules: Sequence[Schedule], device: Device) -> Sequence[Schedule]:
+    """All of them, if none of its kernels can run the task. A CPU has only a dozen kernels of its widest vectors."""
+    if device.kind == "cpu":
+        return [schedule for schedule in schedules if schedule["isa"] == device.isas[0]]
+    kernels = _shipped_portfolio(frozenset(schedule.family for schedule in schedules))
+    return [schedule for schedule in schedules if catalog.kernel_of(schedule) in kernels] or schedules
+
+
+@cache
+def _shipped_portfolio(families: frozenset[str]) -> frozenset[Schedule]:
+    groups = [g.only(np.flatnonzero([s.family in families for s in g.schedules])) for g in load_groups("hopper")]
+    usable = [group for group in groups if group.schedules]
+    return frozenset(choose_portfolio(usable) if usable else ())

@@ -1,0 +1,122 @@
+"""The `chain` family: a task as several kernels, each of its own family.
+
+A schedule has the knob `fusion`, which says where the task is cut, and each stage's family and knobs as `1.family`,
+`1.bm` and so on.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from collectors.device import Device
+from collectors.program import Pointer, Program, Scratch, Step
+from costmodel.kernels.lowering.fusion import Fusion, fusions
+from costmodel.kernels.lowering.stage import Stage
+from costmodel.kernels.plan import Plan
+from costmodel.kernels.schedule import FIXED, Knobs, Schedule, by_form
+from costmodel.programs.spaces import FAMILIES, stage_space
+from costmodel.tasks.errors import TaskError
+from costmodel.tasks.operators import Operator
+
+NAME = "chain"
+# Its code is that of the others, so it changes with any of them.
+VERSION = sum(family.version for family in FAMILIES.values())
+CHOICES = 96  # for each stage: the best by the analytic estimate, and a spread of the rest
+
+
+def space(task: Operator, number: int, device: Device) -> list[Schedule]:
+    """Times add up, so stages need not be tried in every combination: each is varied alone, and all are in step."""
+    choices = [_choices(stage, device) for stage in fusions(task)[number]]
+    if not all(choices):
+        return []
+    best = [options[0] for options in choices]
+    alone = [[*best[:at], other, *best[at + 1 :]] for at, options in enumerate(choices) for other in options]
+    in_step = [[options[rank % len(options)] for options in choices] for rank in range(max(map(len, choices)))]
+    return list(dict.fromkeys(joined(number, parts) for parts in (*alone, *in_step)))
+
+
+def joined(number: int, parts: Sequence[Schedule]) -> Schedule:
+    knobs = {f"{at}.{k}": v for at, part in enumerate(parts, 1) for k, v in (("family", part.family), *part.knobs)}
+    return Schedule.of(NAME, fusion=number, **knobs)
+
+
+def parts(task: Operator, schedule: Schedule) -> list[tuple[Stage, Schedule]]:
+    """Of a schedule of any family."""
+    if schedule.family != NAME:
+        return [(_fusion(task, 0, 1)[0], schedule)]
+    own = [knobs | ({FIXED: 1} if schedule.fixed else {}) for knobs in _stage_knobs(schedule)]
+    stages = _fusion(task, schedule["fusion"], len(own))
+    return [(stage, Schedule.of(str(knobs.pop("family")), **knobs)) for stage, knobs in zip(stages, own, strict=True)]
+
+
+def program(task: Operator, schedule: Schedule, device: Device) -> Program:
+    """Its pointers number the task's inputs and output. What passes between stages is scratch."""
+    buffers = {name: at for at, name in enumerate([*dict(task.formula.inputs), task.formula.output.name])}
+
+    def place(stage: Stage, prefix: str, own: Pointer | Scratch) -> Pointer | Scratch:
+        if isinstance(own, Scratch):
+            return replace(own, name=prefix + own.name)
+        tensor = stage.tensors[own.buffer]
+        return (
+            Pointer(buffers[tensor.name])
+            if tensor.name in buffers
+            else Scratch(tensor.name, tensor.size_bytes, zeroed=False)
+        )
+
+    steps = []
+    for at, (stage, own) in enumerate(parts(task, schedule)):
+        for step in FAMILIES[own.family].program(stage, own, device).steps:
+            launch = step.launch.moved(partial(place, stage, f"{at}." * (at > 0)))
+            steps.append(Step(step.source, replace(launch, once=launch.once or stage.output.frozen)))
+    return Program(tuple(steps))
+
+
+def plan(task: Operator, knobs: Knobs, device: Device) -> Plan:
+    """The loops and operations are those of the longest stage. The schedules must agree in `fusion`."""
+    own = list(_stage_knobs(knobs))
+    stages = _fusion(task, int(knobs["fusion"][0]), len(own))
+    plans = [FAMILIES[k.pop("family")[0]].plan(stage, k, device) for stage, k in zip(stages, own, strict=True)]
+    timed = [(stage, plan) for stage, plan in zip(stages, plans, strict=True) if not stage.output.frozen]
+    total_us = sum(plan.time_us for _, plan in timed)
+    *others, longest = (plan for stage, plan in sorted(timed, key=lambda pair: pair[0].weight))
+    second = {f"second.{name}": column for other in others[-1:] for name, column in other.knobs.items()}
+    facts = {**longest.facts, "kernels": len(timed), "longest_share": longest.time_us / total_us}
+    return replace(longest, knobs={**longest.knobs, **second}, time_us=total_us, facts=facts)
+
+
+def leading_family(task: Operator, schedule: Schedule) -> str:
+    """That of the stage whose plan stands for the chain. A model that knows it can rank the chain."""
+    stages = enumerate(fusions(task)[schedule["fusion"]], 1)
+    *_, (at, _) = sorted((pair for pair in stages if not pair[1].output.frozen), key=lambda pair: pair[1].weight)
+    return schedule[f"{at}.family"]
+
+
+def estimate_us(stage: Stage, schedules: Sequence[Schedule], device: Device) -> np.ndarray:
+    times = np.empty(len(schedules))
+    for family, rows, knobs in by_form(schedules):
+        times[rows] = FAMILIES[family].plan(stage, knobs, device).time_us
+    return times
+
+
+def _choices(stage: Stage, device: Device) -> list[Schedule]:
+    schedules = stage_space(stage, device)
+    ranked = [schedules[at] for at in np.argsort(estimate_us(stage, schedules, device), kind="stable")]
+    if stage.output.frozen:
+        return ranked[:1]
+    half = CHOICES // 2
+    return ranked[:half] + ranked[half :: max(1, len(ranked) // half)]
+
+
+def _fusion(task: Operator, number: int, count: int) -> Fusion:
+    if not 0 <= number < len(ways := fusions(task)) or len(ways[number]) != count:
+        raise TaskError(f"this schedule has {count} kernels, and fusion {number} of {task.name} does not")
+    return ways[number]
+
+
+def _stage_knobs(knobs: Knobs) -> Iterator[dict]:
+    at = 1
+    while f"{at}.family" in knobs:
+        yield {name.partition(".")[2]: value for name, value in knobs.items() if name.startswith(f"{at}.")}
+        at += 1

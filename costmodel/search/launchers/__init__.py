@@ -1,1 +1,0 @@
-"""Scripts that are copied beside an exported kernel. They import nothing of costmodel."""

@@ -1,0 +1,1 @@
+"""Moving to a new device: measuring its features, and adapting a cost model to it."""
