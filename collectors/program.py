@@ -1,8 +1,8 @@
 """A program as plain data: its sources and how to launch them. Nothing here knows what it computes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Protocol
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +77,13 @@ class Launch:
             return replace(argument, buffer=place if isinstance(place, Scratch) else place.buffer)
 
         return replace(self, arguments=tuple(map(move, self.arguments)))
+
+
+class Launcher(Protocol):
+    """One step of a built program, loaded in this process."""
+
+    def bind(self, addresses: Sequence[int], scratch: Callable[[Scratch], int], stream: int) -> Callable[[], object]:
+        """The launch on these buffers, with its arguments packed in advance. A CPU ignores the stream."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from collectors.bench import LaunchError
 from collectors.builder import Binary
@@ -17,6 +18,9 @@ class CpuLauncher:
         self.entry.argtypes, self.entry.restype = [ctypes.c_void_p], None
         self._arguments = launch.arguments
         self._values = {a: ctypes.create_string_buffer(a.raw) for a in launch.arguments if isinstance(a, Value)}
+
+    def bind(self, addresses: Sequence[int], scratch: Callable[[Scratch], int], stream: int) -> Callable[[], object]:
+        return partial(self.entry, self.pack(addresses, scratch))
 
     def pack(self, addresses: Sequence[int], scratch: Callable[[Scratch], int]) -> ctypes.Array[ctypes.c_void_p]:
         """What `entry` takes, given the address of each buffer."""

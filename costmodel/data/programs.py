@@ -9,11 +9,11 @@ import pandas as pd
 from collectors.device import Device
 from collectors.errors import DatasetError
 from costmodel.backends.cpu.sources import ISAS
+from costmodel.backends.registry import FAMILIES
 from costmodel.data.groups import recorded_task
 from costmodel.data.schedules import recorded_schedule
 from costmodel.kernels.schedule import Knob, Schedule
 from costmodel.programs import catalog, chain
-from costmodel.programs.spaces import FAMILIES
 from costmodel.tasks import names
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator, Task

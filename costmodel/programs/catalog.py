@@ -9,6 +9,7 @@ from collectors.check_data import CheckData, dtype_of
 from collectors.device import Device
 from collectors.program import Program
 from collectors.records import ProgramId
+from costmodel.backends.registry import FAMILIES
 from costmodel.kernels.lowering.fusion import fusions
 from costmodel.kernels.parameters import Parameter
 from costmodel.kernels.plan import Plan, knob_plan
@@ -16,7 +17,7 @@ from costmodel.kernels.schedule import Schedule, by_form
 from costmodel.programs import chain
 from costmodel.programs.check_data import operator_check_data
 from costmodel.programs.custom import CustomTask
-from costmodel.programs.spaces import FAMILIES, stage_space
+from costmodel.programs.spaces import stage_space
 from costmodel.programs.tvm_replay.planning import trace_plan
 from costmodel.programs.tvm_replay.trace import Trace
 from costmodel.tasks.errors import TaskError

@@ -12,11 +12,12 @@ import numpy as np
 
 from collectors.device import Device
 from collectors.program import Pointer, Program, Scratch, Step
+from costmodel.backends.registry import FAMILIES
 from costmodel.kernels.lowering.fusion import Fusion, fusions
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Plan
 from costmodel.kernels.schedule import FIXED, Knobs, Schedule, by_form
-from costmodel.programs.spaces import FAMILIES, stage_space
+from costmodel.programs.spaces import stage_space
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator
 

@@ -1,44 +1,39 @@
-"""The kernel families, and which of them a stage is offered."""
+"""Which kernel families a stage is offered, and their schedules for it."""
 
-import os
 from functools import lru_cache
 
 from collectors.device import Device
-from costmodel.backends.cpu.dot import Dot
-from costmodel.backends.cpu.outer import Outer
-from costmodel.backends.cpu.sweeps import Nest, Rows
-from costmodel.backends.cpu.winograd import Winograd
-from costmodel.backends.cuda.mma import Mma
-from costmodel.backends.cuda.simt import Simt
-from costmodel.backends.cuda.sweeps import CudaNest, CudaRows
-from costmodel.backends.cuda.wgmma import Wgmma
-from costmodel.backends.cuda.wgmma_wide import WgmmaWide
-from costmodel.kernels.family import Family
+from costmodel.backends.registry import FAMILIES, backend_of
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.schedule import Schedule
-
-FAMILIES: dict[str, Family] = {
-    family.name: family
-    for family in (
-        *(Mma(), Wgmma(), WgmmaWide(), Simt(), CudaRows(), CudaNest()),
-        *(Outer(), Dot(), Winograd(), Rows(), Nest()),
-    )
-}
-# These add knobs that have not run on hardware, so they are offered only on request.
-UNPROVEN = ("wgmma_wide",) if os.environ.get("COSTMODEL_UNPROVEN") == "1" else ()
-# The first tier that can run a product gives its space: CUDA cores are no match for tensor cores.
-PRODUCT_TIERS = {"cuda": (("mma", "wgmma", *UNPROVEN), ("simt",)), "cpu": (("outer", "dot", "winograd"),)}
-SWEEPS = {"cuda": ("cuda_rows", "cuda_nest"), "cpu": ("rows", "nest")}
 
 
 @lru_cache(maxsize=256)
 def stage_space(stage: Stage, device: Device) -> tuple[Schedule, ...]:
-    """A product with a batch and little reuse, such as a depthwise convolution, is only swept."""
-    product, schedules = stage.contraction, list[Schedule]()
-    if product and (stage.has_matrix_product or product.batches == 1):
-        for tier in PRODUCT_TIERS[device.kind]:
-            schedules = schedules or [s for name in tier for s in FAMILIES[name].space(stage, device)]
-    if not schedules or not (stage.has_matrix_product or stage.is_plain_product):
-        rows, nest = (FAMILIES[name].space(stage, device) for name in SWEEPS[device.kind])
-        schedules += rows + nest * (stage.nests_well or not rows)
-    return tuple(schedules)
+    """Every schedule that computes the stage in one kernel.
+
+    A GEMM gets the GEMM families. A batched contraction with little reuse, such as a depthwise convolution, gains
+    nothing from tiles, so it gets the sweep families, as all other stages do.
+    """
+    gemm_schedules = _gemm_space(stage, device)
+    if gemm_schedules and (stage.has_matrix_product or stage.is_plain_product):
+        return tuple(gemm_schedules)
+    return (*gemm_schedules, *_sweep_space(stage, device))
+
+
+def _gemm_space(stage: Stage, device: Device) -> list[Schedule]:
+    contraction = stage.contraction
+    if not contraction or not (stage.has_matrix_product or contraction.batches == 1):
+        return []
+    for tier in backend_of(device).gemm_tiers:
+        if schedules := [schedule for name in tier for schedule in FAMILIES[name].space(stage, device)]:
+            return schedules
+    return []
+
+
+def _sweep_space(stage: Stage, device: Device) -> list[Schedule]:
+    backend = backend_of(device)
+    schedules = FAMILIES[backend.row_family].space(stage, device)
+    if stage.nests_well or not schedules:
+        return schedules + FAMILIES[backend.nest_family].space(stage, device)
+    return schedules

@@ -1,14 +1,14 @@
 """A small space, in the style of Texplorer: what is left after rules that read only the plan and the device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from collectors.device import Device
-from costmodel.backends.cuda.costs import L2_BYTES_PER_CYCLE, LOAD_LATENCY_CYCLES, SM_BYTES_PER_CYCLE
+from costmodel.backends.registry import backend_of
+from costmodel.backends.rules import ROOFLINE, WAVE_FILL
 from costmodel.kernels.plan import Plan
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import Lowered
@@ -16,76 +16,8 @@ from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator, Product, Task
 
 KEPT_SHARE = 0.05
-LINE_BYTES = 128
-WGMMA_ROWS = 64
 VARIANT_HANDICAP = 0.1  # in log time, for each better variant of the same tile: the estimate tells tiles apart poorly
 TILE_FACTS = ("family", "bm", "bn", "splits", "resident", "swap", "tile", "mr", "nv", "nr", "column_threads")
-IN_FLIGHT_BYTES = 0.75 * LOAD_LATENCY_CYCLES * SM_BYTES_PER_CYCLE
-
-
-class Rule(NamedTuple):
-    name: str
-    reason: str
-    breaks: Callable[[pd.DataFrame], pd.Series]
-
-
-PADDING = Rule("padding", "its tiles hold four times the padding that others need", lambda p: p.fill < p.fill.max() / 4)
-WAVE_FILL = Rule(
-    "wave fill", "it leaves most of the device idle, as others do not", lambda p: p.unit_fill < p.unit_fill.max() / 3
-)
-ROOFLINE = Rule("roofline", "its bound on time is far above the lowest", lambda p: p.time_us > 1.6 * p.time_us.min())
-RULES = {
-    "cuda": (
-        Rule(
-            "instruction alignment",
-            "it uses mma.sync, although the task has the rows to fill wgmma",
-            lambda p: (p.family == "mma") & (p.rows > WGMMA_ROWS) & (p.family == "wgmma").any(),
-        ),
-        Rule("transaction alignment", "a row of its tile is under a cache line", lambda p: p.row_bytes < LINE_BYTES),
-        Rule(
-            "transaction alignment",
-            "it stores whole cache lines value by value, where TMA could",
-            lambda p: (p.tma_store == 0) & (p.bn > 64) & (p.splits == 1),
-        ),
-        Rule("registers", "its sums take over three quarters of the registers", lambda p: p.sums_pressure > 0.75),
-        Rule(
-            "shared memory",
-            "it holds stages that its loop never fills",
-            lambda p: p.stages > np.maximum(4, p.serial_steps + 2),
-        ),
-        PADDING,
-        WAVE_FILL,
-        Rule(
-            "wave fill",
-            "it splits K although its tiles already fill the device",
-            lambda p: (p.splits > 1) & (p.blocks_per_unit / p.splits >= 0.7) & (p.rows > WGMMA_ROWS),
-        ),
-        Rule(
-            "wave fill",
-            "adding up its splits of K takes longer than their loops",
-            lambda p: p.reduce_us > p.time_us / 3,
-        ),
-        Rule(
-            "bytes in flight",
-            "too few bytes are on their way to hide the memory's latency",
-            lambda p: (p.in_flight_bytes < IN_FLIGHT_BYTES) & (p.stages <= p.k_blocks_trips),
-        ),
-        Rule(
-            "bytes in flight",
-            "its cluster ties blocks together, and the SMs cannot draw twice what L2 gives, as multicast needs",
-            lambda p: (p.cluster > 1) & (p.units * SM_BYTES_PER_CYCLE < 2 * L2_BYTES_PER_CYCLE),
-        ),
-        ROOFLINE,
-    ),
-    "cpu": (
-        Rule("instruction alignment", "it uses narrower vectors than the CPU has", lambda p: p.width_used < 1),
-        Rule("registers", "it has too few sums to keep the FMA units busy", lambda p: p.sums_pressure < 0.3),
-        Rule("cache", "its block of weights does not fit in L2", lambda p: p.w_tile_pressure > 1),
-        PADDING,
-        WAVE_FILL,
-        ROOFLINE,
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -102,7 +34,7 @@ def constrained(task: Task, device: Device, schedules: Sequence[Schedule]) -> Co
     programs = pd.concat(_facts(plan, task, device).set_axis(rows).assign(family=name) for name, rows, plan in parts)
     programs = programs.reindex(columns=list(dict.fromkeys([*programs, *TILE_FACTS, "tma_store", "cluster", "stages"])))
     reasons, left = np.full(len(schedules), "", object), programs
-    for rule in RULES[device.kind] if isinstance(task, Product) else (WAVE_FILL, ROOFLINE):
+    for rule in backend_of(device).space_rules if isinstance(task, Product) else (WAVE_FILL, ROOFLINE):
         if not (broken := rule.breaks(programs).loc[left.index]).all():
             reasons[left.index[broken]], left = f"{rule.name}: {rule.reason}", left[~broken]
     left = left.sort_values(["time_us", "stages"], ascending=[True, False])

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import costmodel
 from collectors.builder import Builder
 from collectors.program import Program
+from costmodel.backends.registry import FAMILIES
 from costmodel.programs import catalog
-from costmodel.programs.spaces import FAMILIES
 from costmodel.tasks.operators import Conv2d, Linear
 from tests.support import H100, T4
 

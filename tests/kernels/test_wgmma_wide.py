@@ -15,11 +15,11 @@ from collectors.builder import Builder
 from collectors.collector import Collector
 from costmodel.backends.cuda.grid import SPLITS
 from costmodel.backends.cuda.wgmma_wide import BANDS
+from costmodel.backends.registry import FAMILIES
 from costmodel.kernels.family import device_code
 from costmodel.kernels.lowering.fusion import fusions
 from costmodel.models.registry import load_model
 from costmodel.programs import catalog
-from costmodel.programs.spaces import FAMILIES
 from tests.kernels.test_tensor_cores import FUSED
 from tests.support import H100, edited, emulated_target, measure
 
@@ -129,7 +129,7 @@ def test_every_program_fits_and_has_a_plan(name):
 
 
 def test_it_is_offered_only_on_request():
-    asked = "from costmodel.programs.spaces import PRODUCT_TIERS; print(*PRODUCT_TIERS['cuda'][0])"
+    asked = "from costmodel.backends.registry import BACKENDS; print(*BACKENDS['cuda'].gemm_tiers[0])"
     offered = [
         subprocess.check_output([sys.executable, "-c", asked], env=os.environ | {"COSTMODEL_UNPROVEN": value})
         for value in "01"

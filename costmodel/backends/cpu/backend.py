@@ -1,0 +1,59 @@
+"""The CPU back end: generated C with OpenMP."""
+
+from collections.abc import Mapping, Sequence
+
+from collectors.builder import Executable
+from collectors.cpu.launcher import CpuLauncher
+from collectors.device import Target
+from collectors.program import Launcher
+from costmodel.backends.cpu.caller import CpuCaller
+from costmodel.backends.cpu.dot import Dot
+from costmodel.backends.cpu.outer import Outer
+from costmodel.backends.cpu.rules import RULES
+from costmodel.backends.cpu.sweeps import Nest, Rows
+from costmodel.backends.cpu.winograd import Winograd
+from costmodel.backends.interface import Backend, Caller, HostCosts, ReplaySizing, TaskSizing
+from costmodel.backends.timing import HostTimer, Timer
+from costmodel.kernels.parameters import Parameter
+
+# Profiled on the networks that the pass selector was trained on.
+CALL_US: Mapping[str, tuple[float, float]] = {"overhead": (40, 1100), "model": (4, 14), "roofline": (15, 120)}
+
+
+class CpuBackend(Backend):
+    kind = "cpu"
+    language = "c"
+    source_suffix = "c"
+    dtypes = ("float32",)
+    families = (Outer(), Dot(), Winograd(), Rows(), Nest())
+    gemm_tiers = (("outer", "dot", "winograd"),)
+    row_family = "rows"
+    nest_family = "nest"
+    space_rules = RULES
+    shipped_models = "cpu"
+    # PyTorch's bare GEMM must win by a margin, since choosing it also costs the fusion and the layout.
+    library_time_ratio = 1.25
+    compares_every_operator = False
+    replay_sizing = ReplaySizing(target_flops=2e8, min_launches=1, flops_per_weight=20, custom_kernel_bytes=8 << 20)
+    task_sizing = TaskSizing(
+        adapt_max_flops=6e8, probe_gemm_side=512, probe_stream_values=1 << 24, demo_programs={128: 80, 1024: 12}
+    )
+    host_costs = HostCosts(library_bytes_per_cycle=4, library_flops_per_cycle=20, call_us=CALL_US)
+
+    def target_name(self, target: Target) -> str:
+        return f"cpu:{target.device.units}"
+
+    def array_device(self, target: Target) -> str:
+        return "cpu"
+
+    def bind(self, executable: Executable, target: Target) -> list[Launcher]:
+        return [CpuLauncher(binary, launch) for binary, launch in executable.steps]
+
+    def caller(self, executable: Executable, parameters: Sequence[Parameter], target: Target) -> Caller:
+        return CpuCaller(executable, parameters).run
+
+    def timer(self, target: Target) -> Timer:
+        return HostTimer()
+
+    def synchronize(self) -> None:
+        """A call on a CPU is done when it returns."""

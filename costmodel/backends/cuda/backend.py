@@ -1,0 +1,72 @@
+"""The CUDA back end. CuPy is imported only when something is launched, so spaces and plans need no GPU."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from collectors.builder import Executable
+from collectors.device import Target
+from collectors.program import Launcher
+from costmodel.backends.cuda.mma import Mma
+from costmodel.backends.cuda.rules import RULES
+from costmodel.backends.cuda.simt import Simt
+from costmodel.backends.cuda.sweeps import CudaNest, CudaRows
+from costmodel.backends.cuda.wgmma import Wgmma
+from costmodel.backends.cuda.wgmma_wide import WgmmaWide
+from costmodel.backends.interface import Backend, Caller, HostCosts, ReplaySizing, TaskSizing
+from costmodel.backends.timing import Timer
+from costmodel.kernels.parameters import Parameter
+
+# These add knobs that have not run on hardware, so they are offered only on request.
+UNPROVEN = ("wgmma_wide",) if os.environ.get("COSTMODEL_UNPROVEN") == "1" else ()
+
+
+class CudaBackend(Backend):
+    kind = "cuda"
+    language = "cuda"
+    source_suffix = "cu"
+    dtypes = ("float16", "bfloat16", "float32")
+    families = (Mma(), Wgmma(), WgmmaWide(), Simt(), CudaRows(), CudaNest())
+    gemm_tiers = (("mma", "wgmma", *UNPROVEN), ("simt",))  # CUDA cores are no match for tensor cores
+    row_family = "cuda_rows"
+    nest_family = "cuda_nest"
+    space_rules = RULES
+    shipped_models = "gpu"
+    library_time_ratio = 1.0
+    compares_every_operator = True
+    replay_sizing = ReplaySizing(target_flops=2e11, min_launches=2, flops_per_weight=400, custom_kernel_bytes=256 << 20)
+    task_sizing = TaskSizing(
+        adapt_max_flops=2e10, probe_gemm_side=2048, probe_stream_values=1 << 26, demo_programs={128: 48, 1024: 48}
+    )
+    # The GPU works while the host launches, so only a call into PyTorch adds time.
+    host_costs = HostCosts(
+        library_bytes_per_cycle=8, library_flops_per_cycle=1500, call_us={"model": (0, 0), "roofline": (4, 4)}
+    )
+
+    def target_name(self, target: Target) -> str:
+        partition = f"/{target.partition_sms}sm" if target.partition_sms else ""
+        return f"cuda:{target.ordinal}{partition}"
+
+    def array_device(self, target: Target) -> str:
+        return f"cuda:{target.ordinal}"
+
+    def bind(self, executable: Executable, target: Target) -> list[Launcher]:
+        from collectors.cuda.launcher import CudaLauncher
+
+        return [CudaLauncher(binary, launch, target) for binary, launch in executable.steps]
+
+    def caller(self, executable: Executable, parameters: Sequence[Parameter], target: Target) -> Caller:
+        from costmodel.backends.cuda.caller import CudaCaller
+
+        return CudaCaller(executable, parameters, target).run
+
+    def timer(self, target: Target) -> Timer:
+        from costmodel.backends.cuda.timer import graph_timer
+
+        return graph_timer(target)
+
+    def synchronize(self) -> None:
+        if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+            sys.modules["torch"].cuda.synchronize()
+        if "cupy" in sys.modules and sys.modules["cupy"].is_available():
+            sys.modules["cupy"].cuda.runtime.deviceSynchronize()
