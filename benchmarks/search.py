@@ -14,33 +14,33 @@ from costmodel.data.splits import split_tasks
 from costmodel.models.experiments import train
 from costmodel.models.metrics import Scored, top_k
 from costmodel.models.transformer import Transformer
-from costmodel.search.config import Method
-from costmodel.search.knobs import KnobSearch
-from costmodel.search.loop import Budget, Pursuit, run_search
+from costmodel.search.config import SearchConfig
+from costmodel.search.loop import Budget, TaskSearch, run_search
+from costmodel.search.strategies.knobs import KnobSearch
 
 TRIALS, SHOWN = 32, (1, 5, 16, 32)
 
 
-def methods(model: Path) -> dict[str, Method | None]:
+def methods(model: Path) -> dict[str, SearchConfig | None]:
     return {
-        "guided, transformer": Method(model=model),
-        "guided, transformer, analytic draft": Method(model=model, draft="analytic"),
-        "guided, transformer, constrained": Method(model=model, space="constrained"),
-        "ranked, transformer": Method(model=model, search="ranked"),
-        "evolution, transformer": Method(model=model, search="evolution"),
-        "guided, analytic": Method(model="analytic"),
-        "guided, analytic, constrained": Method(model="analytic", space="constrained"),
-        "random, constrained": Method(search="random", space="constrained"),
+        "guided, transformer": SearchConfig(model=model),
+        "guided, transformer, analytic draft": SearchConfig(model=model, draft="analytic"),
+        "guided, transformer, constrained": SearchConfig(model=model, space="constrained"),
+        "ranked, transformer": SearchConfig(model=model, search="ranked"),
+        "evolution, transformer": SearchConfig(model=model, search="evolution"),
+        "guided, analytic": SearchConfig(model="analytic"),
+        "guided, analytic, constrained": SearchConfig(model="analytic", space="constrained"),
+        "random, constrained": SearchConfig(search="random", space="constrained"),
         "knobs alone": None,
-        "random": Method(search="random"),
+        "random": SearchConfig(search="random"),
     }
 
 
-def pursuit(method: Method | None, task, runner: ReplayRunner, seed: int) -> Pursuit:
+def pursuit(method: SearchConfig | None, task, runner: ReplayRunner, seed: int) -> TaskSearch:
     if method is None:
-        return Pursuit(task, KnobSearch(runner.candidates(task), np.random.default_rng(seed)))
-    method = Method(**vars(method) | {"seed": seed})
-    return Pursuit(task, method.strategy(task, runner.device, method.space_of(task, runner)))
+        return TaskSearch(task, KnobSearch(runner.candidates(task), np.random.default_rng(seed)))
+    method = SearchConfig(**vars(method) | {"seed": seed})
+    return TaskSearch(task, method.strategy(task, runner.device, method.space_of(task, runner)))
 
 
 def score(groups, found_us: dict) -> float:

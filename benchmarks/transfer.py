@@ -24,7 +24,7 @@ from costmodel.models.metrics import Scored, summarise, top_k
 from costmodel.models.registry import load_model, model_class
 from costmodel.models.transfer import Transfer
 from costmodel.sampling import first_to_measure
-from costmodel.search.config import Method
+from costmodel.search.config import SearchConfig
 from costmodel.search.loop import Budget
 from costmodel.search.tuning import Tuner
 
@@ -117,7 +117,7 @@ class Study:
     def online(self, kind: str, search: str, seed: int) -> dict:
         """A search takes the records' compile and launch times, plus its ranking and learning on this host."""
         (fold,), runner = self.folds("h200-32sm"), self.runner("h200-32sm")
-        tuner = Tuner(Budget(TRIALS), Method(model=self.trained(kind, fold.source), search=search, seed=seed))
+        tuner = Tuner(Budget(TRIALS), SearchConfig(model=self.trained(kind, fold.source), search=search, seed=seed))
         for group in fold.test:
             runner.candidates(group.task)
         replayed_s, start_s = runner.clock_s(), time.process_time()
@@ -133,7 +133,7 @@ class Study:
         scores = {}
         for gpu in CONVOLUTION_GPUS:
             (group,), others = self.groups(gpu), [self.groups(name)[0] for name in CONVOLUTION_GPUS if name != gpu]
-            method = Method(seed=seed) if search == "no other data" else Method(search=search, seed=seed)
+            method = SearchConfig(seed=seed) if search == "no other data" else SearchConfig(search=search, seed=seed)
             method = (
                 replace(method, model=self.trained("trees", others, seed)) if search in ("ranked", "guided") else method
             )

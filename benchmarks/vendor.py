@@ -21,7 +21,7 @@ from costmodel.backends.cpu.sources import ISAS
 from costmodel.backends.cuda.costs import tensor_flops
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.plots import plot_speed_ups
-from costmodel.search.config import Method
+from costmodel.search.config import SearchConfig
 from costmodel.search.loop import Budget
 from costmodel.search.runners import LiveRunner
 from costmodel.search.tuning import Tuner
@@ -92,7 +92,7 @@ def main() -> None:
         tasks = tasks[tasks["network"].str.match("bert-base|qwen") | tasks["task"].str.startswith("conv2d-b1-")]
     tasks = tasks[[costmodel.task(name).flops <= 1e9 * options.largest_gflop for name in tasks["task"]]]
     trials = TRIALS[target.device.kind] if options.trials is None else options.trials
-    tuner, rows = Tuner(Budget(trials), Method(model=options.model), reuse=False), []
+    tuner, rows = Tuner(Budget(trials), SearchConfig(model=options.model), reuse=False), []
     with Collector(target) as collector, progress_bars() as progress:
         for name in tasks["task"]:
             start = time.perf_counter()

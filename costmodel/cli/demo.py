@@ -17,7 +17,7 @@ from costmodel.models.experiments import train
 from costmodel.models.transformer import Transformer
 from costmodel.programs import catalog
 from costmodel.sampling import SampledTask
-from costmodel.search.config import Method
+from costmodel.search.config import SearchConfig
 from costmodel.search.loop import Budget
 from costmodel.search.runners import LiveRunner
 from costmodel.search.tuning import Tuner
@@ -58,7 +58,7 @@ def main(runs: Path) -> None:
     with Collector(target) as collector, progress_bars() as progress:
         for assignment in assignments:
             progress("Layers", len(rows), len(assignments))
-            result = Tuner(Budget(TRIALS), Method(model=model), reuse=False).tune(
+            result = Tuner(Budget(TRIALS), SearchConfig(model=model), reuse=False).tune(
                 assignment.task, LiveRunner(collector), progress
             )
             result.save(folder / "kernels" / result.task.name)

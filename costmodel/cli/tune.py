@@ -12,7 +12,7 @@ from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
 from costmodel.cli.plots import plot_search
 from costmodel.cli.selection import selected_tasks
-from costmodel.search.config import SEARCHES, SPACES, Method
+from costmodel.search.config import SEARCHES, SPACES, SearchConfig
 from costmodel.search.loop import Budget
 from costmodel.search.result import TuneResult
 from costmodel.search.runners import Runner, open_runner, task_on
@@ -52,7 +52,7 @@ def tune_and_save(options: Options) -> list[Path]:
 
 
 def _results(options: Options, counts: Counter[Task], runner: Runner, progress: Progress) -> Iterator[TuneResult]:
-    method = Method(
+    method = SearchConfig(
         model=options.model() if options.given("model") else None,
         draft=options.model("draft") if options.given("draft") else None,
         search=options.choice("search", SEARCHES),

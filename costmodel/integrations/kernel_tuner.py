@@ -9,7 +9,7 @@ from kernel_tuner.strategies.common import CostFunc, get_options
 from kernel_tuner.util import StopCriterionReached
 
 from costmodel.kernels.schedule import Schedule, as_knob
-from costmodel.search.knobs import KnobSearch
+from costmodel.search.strategies.knobs import KnobSearch
 
 __all__ = ["Strategy"]
 

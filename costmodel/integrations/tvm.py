@@ -23,7 +23,7 @@ from costmodel.data.schedules import recorded_schedule
 from costmodel.models.features import plan_features
 from costmodel.models.interface import ModelError
 from costmodel.models.registry import ModelLike, load_model
-from costmodel.search.strategies import GuidedSearch
+from costmodel.search.strategies.guided import GuidedSearch
 
 __all__ = ["MetaScheduleModel"]
 

@@ -10,12 +10,12 @@ import numpy as np
 from costmodel.data.reading import Dataset
 from costmodel.kernels.knob_grid import KnobGrid
 from costmodel.kernels.schedule import Knob, Schedule
-from costmodel.search.config import Method
+from costmodel.search.config import SearchConfig
 from costmodel.search.constraints import ConstrainedSpace, constrained
-from costmodel.search.evolution import Evolution, Space
-from costmodel.search.knobs import KnobSearch
 from costmodel.search.runners import open_runner, task_on
-from costmodel.search.strategies import Latencies, Strategy
+from costmodel.search.strategies.evolution import Evolution, Space
+from costmodel.search.strategies.interface import Latencies, Strategy
+from costmodel.search.strategies.knobs import KnobSearch
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Task
 
@@ -33,7 +33,7 @@ class Search:
         cls, task: Task | str, *, device: str = "auto", dataset: Dataset | None = None, **method: Any
     ) -> "Search":
         """It takes `tune`'s `model`, `draft`, `search`, `space`, `workspace_bytes` and `seed`."""
-        how = Method(**method)
+        how = SearchConfig(**method)
         with open_runner(str(device), dataset=dataset) as runner:
             settled = task_on(runner, task)
             space = how.space_of(settled, runner)

@@ -17,11 +17,14 @@ from costmodel.programs import catalog
 from costmodel.programs.custom import CustomTask
 from costmodel.programs.tvm_replay.trace import Trace
 from costmodel.search.constraints import constrained
-from costmodel.search.evolution import Evolution, Space
-from costmodel.search.knobs import KnobSearch
 from costmodel.search.loop import USUAL_TRIALS
 from costmodel.search.runners import Runner
-from costmodel.search.strategies import POOL, GuidedSearch, ListedSearch, RankedSearch, Strategy
+from costmodel.search.strategies.evolution import Evolution, Space
+from costmodel.search.strategies.guided import GuidedSearch
+from costmodel.search.strategies.interface import POOL, Strategy
+from costmodel.search.strategies.knobs import KnobSearch
+from costmodel.search.strategies.random_search import ListedSearch
+from costmodel.search.strategies.ranked import RankedSearch
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator, Task
 
@@ -32,7 +35,7 @@ VERIFIED = 256  # of a draft's picks, which the model then ranks
 
 
 @dataclass(frozen=True, kw_only=True)
-class Method:
+class SearchConfig:
     model: ModelLike | None = None
     draft: ModelLike | None = None
     search: str = "guided"
@@ -71,7 +74,7 @@ class Method:
 
         def among(candidates: Sequence[Schedule]) -> Strategy:
             if self.search in ("moses", "finetune"):
-                from costmodel.search.adapting import AdaptingSearch
+                from costmodel.search.strategies.moses import AdaptingSearch
 
                 return AdaptingSearch(loaded, task, device, candidates, random, self.search, trials)
             if blind:

@@ -11,7 +11,7 @@ from collectors.progress import Progress, silent
 from costmodel.kernels.schedule import Schedule
 from costmodel.programs.errors import TuningError
 from costmodel.search.runners import Runner
-from costmodel.search.strategies import Strategy
+from costmodel.search.strategies.interface import Strategy
 from costmodel.tasks.operators import Task
 
 USUAL_TRIALS = 32
@@ -53,7 +53,7 @@ class Trial:
 
 
 @dataclass(eq=False)
-class Pursuit:
+class TaskSearch:
     """One task's search."""
 
     task: Task
@@ -85,7 +85,7 @@ class Pursuit:
         self.history += map(Trial, batch, results)
 
 
-def run_search(pursuits: Sequence[Pursuit], runner: Runner, budget: Budget, progress: Progress = silent) -> None:
+def run_search(pursuits: Sequence[TaskSearch], runner: Runner, budget: Budget, progress: Progress = silent) -> None:
     """Gives each batch to the task that can gain most. Trials made earlier count, and every task gets its first."""
     deadline_s, label = runner.clock_s() + budget.seconds, pursuits[0].task.name if len(pursuits) == 1 else "Trials"
     total = 0 if budget.trials == math.inf else int(budget.trials)

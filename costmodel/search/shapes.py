@@ -10,7 +10,7 @@ import numpy as np
 
 from collectors.files import cache_folder, digest, write_text
 from costmodel.kernels.schedule import Knob, Schedule
-from costmodel.search.knobs import Hints, KnobSearch, Lesson
+from costmodel.search.strategies.knobs import Hints, KnobSearch, Lesson
 
 FORMAT = 1
 FIRST_ATTEMPTS = 32  # however small the budget, how many programs may fail before one works

@@ -19,13 +19,12 @@ from costmodel.models.registry import ModelLike
 from costmodel.programs import catalog
 from costmodel.programs.callable import Kernel
 from costmodel.programs.custom import CustomTask
-from costmodel.search.config import Method
+from costmodel.search.config import SearchConfig
 from costmodel.search.database import Outcome, forget, keep, recall
-from costmodel.search.evolution import Space
 from costmodel.search.loop import (
     USUAL_TRIALS,
     Budget,
-    Pursuit,
+    TaskSearch,
     TuningError,
     choose_winner,
     fastest_in_turns,
@@ -33,6 +32,7 @@ from costmodel.search.loop import (
 )
 from costmodel.search.result import TuneResult
 from costmodel.search.runners import LiveRunner, Runner, open_runner, task_on
+from costmodel.search.strategies.evolution import Space
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.networks import network_tasks
 from costmodel.tasks.operators import Operator, Task
@@ -64,7 +64,9 @@ def tune(
     budget no larger than its own, unless `reuse` is off. `specialize` also builds the winner with its sizes as
     constants, and returns that if it measures faster.
     """
-    method = Method(model=model, draft=draft, search=search, space=space, workspace_bytes=workspace_bytes, seed=seed)
+    method = SearchConfig(
+        model=model, draft=draft, search=search, space=space, workspace_bytes=workspace_bytes, seed=seed
+    )
     tuner = Tuner(Budget.of(trials, seconds), method, reuse, specialize)
     with open_runner(str(device), Settings(cache=CacheMode(cache)), dataset) as runner:
         return tuner.tune(task, runner, progress)
@@ -89,7 +91,7 @@ def tune_network(
     """
     listed = network_tasks(tasks) if isinstance(tasks, str) else tasks
     counts = Counter(listed)
-    tuner = Tuner(Budget.of(trials, seconds, len(counts)), Method(**method), reuse, specialize)
+    tuner = Tuner(Budget.of(trials, seconds, len(counts)), SearchConfig(**method), reuse, specialize)
     with open_runner(str(device), Settings(cache=CacheMode(cache)), dataset) as runner:
         return tuner.tune_together(counts, runner, progress)
 
@@ -97,7 +99,7 @@ def tune_network(
 @dataclass(frozen=True)
 class Tuner:
     budget: Budget
-    method: Method = field(default_factory=Method)
+    method: SearchConfig = field(default_factory=SearchConfig)
     reuse: bool = True
     specialize: bool = False
 
@@ -124,7 +126,9 @@ class Tuner:
         earlier = {task: list(kept[task].history) if task in kept else [] for task in weights}
         usual = USUAL_TRIALS if self.budget.trials == math.inf else int(self.budget.trials / len(weights))
         pursuits = [
-            Pursuit(task, self.method.strategy(task, runner.device, spaces[task], usual), list(earlier[task]), weight)
+            TaskSearch(
+                task, self.method.strategy(task, runner.device, spaces[task], usual), list(earlier[task]), weight
+            )
             for task, weight in weights.items()
         ]
         left_s = self.budget.seconds - spent.seconds - (runner.clock_s() - start_s)

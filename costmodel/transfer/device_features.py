@@ -10,7 +10,7 @@ from collectors.measurement import CacheMode
 from costmodel.backends.cuda.costs import fma_lanes, tensor_flops
 from costmodel.models.features import DEVICE_FACTS
 from costmodel.programs import catalog
-from costmodel.search.config import Method
+from costmodel.search.config import SearchConfig
 from costmodel.search.loop import Budget
 from costmodel.search.runners import open_runner
 from costmodel.search.tuning import Tuner
@@ -51,7 +51,7 @@ def probed_features(name: str = "auto") -> tuple[Device, dict[str, float]]:
 def _measured(name: str, device: Device) -> dict[str, float]:
     def best_us(task: Linear, cache: CacheMode = CacheMode.COLD) -> float:
         with open_runner(name, Settings(cache=cache)) as runner:
-            return Tuner(Budget(TRIALS), Method(model="analytic"), reuse=False).tune(task, runner).latency_us
+            return Tuner(Budget(TRIALS), SearchConfig(model="analytic"), reuse=False).tune(task, runner).latency_us
 
     side, dtype = SIDE[device.kind], catalog.DEFAULT_DTYPE[device.kind]
     square, stream = Linear(m=side, n=side, k=side, dtype="float32"), Linear(m=1, n=ROW, k=ROW, dtype=dtype)

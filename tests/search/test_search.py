@@ -13,8 +13,8 @@ from costmodel.models.features import Lowered
 from costmodel.models.registry import load_model
 from costmodel.programs import catalog
 from costmodel.sampling import SampledTask
-from costmodel.search.loop import Budget, Pursuit, run_search
-from costmodel.search.strategies import GuidedSearch
+from costmodel.search.loop import Budget, TaskSearch, run_search
+from costmodel.search.strategies.guided import GuidedSearch
 from tests.support import H100, doubling, row, store
 
 TASK = costmodel.task("linear-197x1024x4096", "float16")
@@ -69,7 +69,7 @@ def test_guided_search_beats_random_and_learns_past_a_poor_model():
         strategy = GuidedSearch(
             candidates, misled, lowered.features(sorted(lowered.feature_names())), np.random.default_rng(0)
         )
-        run_search([pursuit := Pursuit(task, strategy)], runner, Budget(32))
+        run_search([pursuit := TaskSearch(task, strategy)], runner, Budget(32))
         found = pursuit.best_us
         guided, at_random = (
             costmodel.tune(task, trials=16, device="h100", model="analytic", search=search).latency_us

@@ -14,8 +14,8 @@ from costmodel.programs import catalog
 from costmodel.search import runners
 from costmodel.search.constraints import constrained
 from costmodel.search.database import Outcome, keep, recall
+from costmodel.search.gaussian_process import Relevance
 from costmodel.search.loop import Trial
-from costmodel.search.relevance import Relevance
 from tests.support import A100, H100, T4, doubling, wait_until
 
 TASK = costmodel.task("linear-128x768x3072", "float16")

@@ -9,9 +9,9 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from costmodel.kernels.schedule import Schedule
-from costmodel.search.relevance import Relevance
-from costmodel.search.strategies import POOL, REMEMBERED, Latencies, ListedSearch
-from costmodel.search.surrogate import Posterior, squared_distances
+from costmodel.search.gaussian_process import Posterior, Relevance, squared_distances
+from costmodel.search.strategies.interface import POOL, REMEMBERED, Latencies
+from costmodel.search.strategies.random_search import ListedSearch
 
 FIRST_DRAWS = 4
 OPTIMISM = 3.0  # standard deviations

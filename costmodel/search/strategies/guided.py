@@ -1,84 +1,18 @@
-"""Search strategies. They ask and are told, and never touch a device or a file."""
+"""Bayesian optimisation."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from costmodel.kernels.schedule import Schedule
-from costmodel.search.relevance import Relevance
-from costmodel.search.surrogate import Posterior, residual_posterior
+from costmodel.search.gaussian_process import Posterior, Relevance, residual_posterior
+from costmodel.search.strategies.interface import POOL
+from costmodel.search.strategies.ranked import RankedSearch
 
-POOL = 4096  # the candidates that one batch is chosen among
-REMEMBERED = 256  # a surrogate's cost is cubic in this
 OPTIMISM = 1.5  # standard deviations
-BLIND_GAIN = 0.1
 ENOUGH_FOR_RELEVANCE = 32  # measurements, from which it pays to learn which features matter
 TRUST_PRIOR = 1.0  # the sum of squares that the evidence against a model must outweigh
-
-Latencies = Sequence[float | None]  # None for a program that failed
-
-
-class Strategy(Protocol):
-    def ask(self, count: int) -> list[Schedule]:
-        """Up to `count` schedules that it has neither given nor been told about."""
-
-    def tell(self, schedules: Sequence[Schedule], latencies_us: Latencies) -> None: ...
-
-    def expected_gain(self) -> float:
-        """The share of the best time that one more trial should save."""
-
-
-class ListedSearch:
-    """Keeps track of a list of candidates. By itself it picks at random, which is the baseline."""
-
-    def __init__(self, candidates: Sequence[Schedule], random: np.random.Generator) -> None:
-        self._candidates, self._random = candidates, random
-        self._position = {schedule: position for position, schedule in enumerate(candidates)}
-        self._untried = np.ones(len(candidates), bool)
-        self._measured: dict[int, float] = {}  # NaN for a failure
-
-    def ask(self, count: int) -> list[Schedule]:
-        untried = self._random.permutation(np.flatnonzero(self._untried))
-        picks = self._choose(untried, count) if len(untried) else untried
-        self._untried[picks] = False
-        return [self._candidates[pick] for pick in picks]
-
-    def tell(self, schedules: Sequence[Schedule], latencies_us: Latencies) -> None:
-        for schedule, latency_us in zip(schedules, latencies_us, strict=True):
-            if (position := self._position.get(schedule)) is not None:
-                self._measured[position], self._untried[position] = latency_us or np.nan, False
-
-    def expected_gain(self) -> float:
-        return BLIND_GAIN / (1 + len(self._measured))
-
-    def _choose(self, untried: np.ndarray, count: int) -> np.ndarray:
-        """`untried` is shuffled."""
-        return untried[:count]
-
-    def _remembered(self) -> tuple[np.ndarray, np.ndarray]:
-        """Positions and latencies, the fastest first. Of many, the fastest and a spread of the others."""
-        tried, latencies = np.array(list(self._measured), int), np.array(list(self._measured.values()))
-        order = np.argsort(latencies)
-        if len(order) > REMEMBERED:
-            half = REMEMBERED // 2
-            order = np.concatenate([order[:half], order[np.linspace(half, len(order) - 1, half).astype(int)]])
-        return tried[order], latencies[order]
-
-
-class RankedSearch(ListedSearch):
-    """Follows a cost model's ranking, and learns nothing."""
-
-    def __init__(self, candidates: Sequence[Schedule], predicted_us: np.ndarray, random: np.random.Generator) -> None:
-        super().__init__(candidates, random)
-        self._prior = np.log(predicted_us)
-
-    def _choose(self, untried: np.ndarray, count: int) -> np.ndarray:
-        return self._ranked(untried)[:count]
-
-    def _ranked(self, untried: np.ndarray) -> np.ndarray:
-        return untried[np.argsort(self._prior[untried], kind="stable")]
 
 
 class GuidedSearch(RankedSearch):

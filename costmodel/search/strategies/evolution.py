@@ -8,7 +8,7 @@ import numpy as np
 
 from costmodel.kernels.knob_grid import Allows, KnobGrid
 from costmodel.kernels.schedule import Knob, Schedule
-from costmodel.search.strategies import BLIND_GAIN, REMEMBERED, Latencies, Strategy
+from costmodel.search.strategies.interface import BLIND_GAIN, REMEMBERED, Latencies, Strategy
 
 PARENTS, CHILDREN, NEWCOMERS = 8, 768, 128
 GENERATIONS = 3  # that a cost model breeds before anything is measured

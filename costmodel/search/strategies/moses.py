@@ -13,7 +13,8 @@ from costmodel.models.examples import infer
 from costmodel.models.interface import CostModel, Run
 from costmodel.models.trainer import optimise
 from costmodel.models.transfer import Transfer, recentre, require_neural
-from costmodel.search.strategies import Latencies, RankedSearch
+from costmodel.search.strategies.interface import Latencies
+from costmodel.search.strategies.ranked import RankedSearch
 from costmodel.tasks.operators import Task
 
 STEPS = 8  # after each batch

@@ -1,0 +1,22 @@
+"""Search in the order of a ranking."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from costmodel.kernels.schedule import Schedule
+from costmodel.search.strategies.random_search import ListedSearch
+
+
+class RankedSearch(ListedSearch):
+    """Follows a cost model's ranking, and learns nothing."""
+
+    def __init__(self, candidates: Sequence[Schedule], predicted_us: np.ndarray, random: np.random.Generator) -> None:
+        super().__init__(candidates, random)
+        self._prior = np.log(predicted_us)
+
+    def _choose(self, untried: np.ndarray, count: int) -> np.ndarray:
+        return self._ranked(untried)[:count]
+
+    def _ranked(self, untried: np.ndarray) -> np.ndarray:
+        return untried[np.argsort(self._prior[untried], kind="stable")]
