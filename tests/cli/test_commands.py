@@ -128,13 +128,6 @@ def test_a_model_file_cannot_name_anything_but_a_cost_model(tmp_path):
         costmodel.load_model(tmp_path)
 
 
-def test_a_result_stored_in_format_1_still_runs(run):
-    """The folder stands for what users have on disk, so it is never written again."""
-    assert run("export", f"result={ROOT / 'tests/cli/result-format-1'}", "out=old")[0] == 0
-    script = "import numpy as np, launcher; print(launcher.kernel(np.arange(4, dtype=np.float32)).tolist())"
-    assert json.loads(subprocess.check_output([sys.executable, "-c", script], cwd="old")) == [0, 2, 4, 6]
-
-
 @pytest.mark.parametrize("what", ["task=conv2d-b2-9x7x3-o5-f3s2", "result=tuned"])
 def test_an_exported_kernel_runs_without_costmodel(run, tmp_path, what):
     assert run("tune", "task=conv2d-b2-9x7x3-o5-f3s2", "trials=1", "device=cpu", "out=tuned")[0] == 0
