@@ -3,8 +3,8 @@
 import ctypes
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import compress
 from operator import attrgetter
 from typing import Any
@@ -15,22 +15,23 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from collectors.builder import Executable
 from collectors.device import Target
 from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, Node, View
-from costmodel.graphs.launching import Workspace, current_stream
+from costmodel.graphs.launching import Workspace
 from costmodel.graphs.memory import arena_offsets
+from costmodel.graphs.steps import Step, Values, flat, kernel_step, last_reads, library_step, viewer
+from costmodel.graphs.streams import current_stream, is_capturing
 from costmodel.kernels.freezing import split
 from costmodel.programs import catalog
 from costmodel.tasks.operators import Operator
 
-MOST_BINDINGS = 128  # one graph serves every layer of a network that breaks between its layers
+MAX_BINDINGS = 128  # one graph serves every layer of a network that breaks between its layers
 SAMPLED_VALUES = 8
-ALIGNMENT = 16  # of a GPU's wide loads
-
-Values = dict[Any, torch.Tensor]  # each starts at its buffer's first value, whatever its shape
-Step = Callable[[Values], None]
+GPU_ALIGNMENT_BYTES = 16  # of a GPU's wide loads
 
 
 @dataclass(frozen=True)
 class Built:
+    """A kernel node's task, the buffer of each of the task's inputs, and its built program."""
+
     task: Operator
     inputs: list[Buffer]
     program: Executable
@@ -59,135 +60,147 @@ class Binding:
         return list(map(attrgetter("_version"), compress(weights, self._counted))), b"".join(self._samples)
 
 
+@dataclass(eq=False)
+class Lane:
+    """The memory that the calls on one stream share. Calls on different streams may overlap, so each has its own."""
+
+    arena: Values
+    steps: list[Step]
+    bindings: OrderedDict[tuple[int, ...], Binding] = field(default_factory=OrderedDict)  # by the weights' addresses
+    lock: threading.Lock = field(default_factory=threading.Lock)  # threads on one stream take turns
+
+
 class Execution:
-    def __init__(self, graph: Graph, built: Mapping[Node, Built], target: Target, place: torch.device) -> None:
-        self._graph, self._built, self._target, self._place = graph, built, target, place
-        self._weights = [at for at, buffer in graph.inputs.items() if buffer.static]
-        self._halves = {node: split(catalog.parameters(b.task), b.program) for node, b in built.items()}
-        self._each_call = [node for node in graph.nodes if not node.writes or not graph.folded.issuperset(node.writes)]
-        self._prepares = len(self._each_call) < len(graph.nodes) or any(
-            early.steps for (_, early), _ in self._halves.values()
-        )
-        self._outputs = [self._viewer(output) if isinstance(output, View) else None for output in graph.outputs]
-        self._bindings: OrderedDict[tuple[int, ...], Binding] = OrderedDict()
-        self._streams: dict[int, tuple[Values, list[Step]]] = {}
-        self._lock = threading.Lock()  # calls share buffers
+    """Runs a graph by plain launches. Call it with the traced function's arguments, to get its flattened outputs."""
+
+    def __init__(self, graph: Graph, built: Mapping[Node, Built], target: Target, device: torch.device) -> None:
+        self.graph = graph
+        self.device = device
+        self._built = built
+        self._target = target
+        self._packing = {}  # the half of each kernel's program that reads frozen weights alone
+        self._computing = {}  # and the half that runs at each call
+        for node, kernel in built.items():
+            self._packing[node], self._computing[node] = split(catalog.parameters(kernel.task), kernel.program)
+        self._folded_nodes = [node for node in graph.nodes if graph.is_folded(node)]
+        self._call_nodes = [node for node in graph.nodes if not graph.is_folded(node)]
+        self._prepares = bool(self._folded_nodes) or any(program.steps for _, program in self._packing.values())
+        self._weight_positions = [position for position, buffer in graph.inputs.items() if buffer.static]
+        self._viewers = [viewer(graph, output) if isinstance(output, View) else None for output in graph.outputs]
+        returned = graph.returned
+        self._returned_inputs = [(position, buffer) for position, buffer in graph.inputs.items() if buffer in returned]
+        self._shared_outputs = returned & (graph.folded | graph.constants.keys())
+        self._lanes: dict[int, Lane] = {}
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        values: Values = {buffer: arguments[at] for at, buffer in self._graph.inputs.items()}
-        if self._place.type == "cuda":
-            values |= {buffer: _aligned(tensor) for buffer, tensor in values.items() if tensor.data_ptr() % ALIGNMENT}
-        values |= self._graph.constants
-        with self._lock, torch.no_grad(), torch._C._DisableAutocast():
-            if (stream := current_stream(self._place)) not in self._streams:
-                self._streams[stream] = self._steps()
-            arena, steps = self._streams[stream]
-            values |= arena | (self._bound([arguments[at] for at in self._weights], values) if self._prepares else {})
-            for step in steps:
-                step(values)
+        with torch.no_grad(), torch._C._DisableAutocast():
+            if is_capturing(self.device):
+                # The caller's graph may replay at any time, on any stream, or never. So it shares nothing with other
+                # calls: it allocates its own arena, zeroes its own counters and packs the weights at each replay.
+                values = self.run(self._new_lane(), self._prepare(arguments), arguments)
+            else:
+                lane = self.lane()
+                with lane.lock:
+                    values = self.run(lane, self.binding(lane, arguments).values, arguments)
+            return self.outputs(values, arguments)
+
+    def lane(self) -> Lane:
+        """The current stream's lane."""
+        stream = current_stream(self.device)
+        if stream not in self._lanes:
+            self._lanes.setdefault(stream, self._new_lane())
+        return self._lanes[stream]
+
+    def binding(self, lane: Lane, arguments: Sequence[Any]) -> Binding:
+        """What is derived from these arguments' weights. It is the same object until they move or change."""
+        weights = [arguments[position] for position in self._weight_positions]
+        addresses = tuple(map(torch.Tensor.data_ptr, weights))
+        frozen = weights if self._prepares else []
+        binding = lane.bindings.get(addresses)
+        if binding is not None and binding.holds_for(frozen):
+            return binding
+        for stale in [key for key, other in lane.bindings.items() if key == addresses or other.expired]:
+            del lane.bindings[stale]
+        binding = lane.bindings[addresses] = Binding(frozen, self._prepare(arguments))
+        if len(lane.bindings) > MAX_BINDINGS:
+            lane.bindings.popitem(last=False)
+        return binding
+
+    def run(self, lane: Lane, prepared: Values, arguments: Sequence[Any]) -> Values:
+        """Queues one call's steps on the current stream, and returns the tensors that are left."""
+        values = self._inputs(arguments)
+        values |= lane.arena
+        values |= prepared
+        for step in lane.steps:
+            step(values)
+        for buffer in self._shared_outputs:  # the caller may write to what it gets
+            values[buffer] = flat(buffer, values[buffer]).clone()
+        return values
+
+    def outputs(self, values: Values, arguments: Sequence[Any]) -> list[Any]:
+        """The call's outputs. One that is a view of an input is a view of the caller's own tensor."""
+        for position, buffer in self._returned_inputs:
+            values[buffer] = arguments[position]
         return [
-            output if not viewer else viewer(values).clone() if self._is_kept(output.buffer) else viewer(values)
-            for output, viewer in zip(self._graph.outputs, self._outputs, strict=True)
+            tensor_of(values) if tensor_of else output
+            for output, tensor_of in zip(self.graph.outputs, self._viewers, strict=True)
         ]
 
-    def _is_kept(self, buffer: Buffer) -> bool:
-        return buffer in self._graph.folded or buffer in self._graph.constants
+    def _inputs(self, arguments: Sequence[Any]) -> Values:
+        values: Values = {buffer: arguments[position] for position, buffer in self.graph.inputs.items()}
+        if self.device.type == "cuda":
+            for buffer, tensor in values.items():
+                if tensor.is_cuda and tensor.data_ptr() % GPU_ALIGNMENT_BYTES:
+                    values[buffer] = flat(buffer, tensor).clone()
+        values |= self.graph.constants
+        return values
 
-    def _bound(self, weights: list[torch.Tensor], given: Values) -> Values:
-        binding = self._bindings.get(key := tuple(map(torch.Tensor.data_ptr, weights)))
-        if binding is None or not binding.holds_for(weights):
-            for stale in [other for other, kept in self._bindings.items() if other == key or kept.expired]:
-                del self._bindings[stale]
-            binding = self._bindings[key] = Binding(weights, self._prepare(dict(given)))
-            if len(self._bindings) > MOST_BINDINGS:
-                self._bindings.popitem(last=False)
-        return binding.values
-
-    def _prepare(self, values: Values) -> Values:
-        workspace = Workspace(self._target, self._place, [early for (_, early), _ in self._halves.values()])
-        kept = {buffer for node in self._each_call for buffer in node.reads} | self._graph.returned
-        early = [node for node in self._graph.nodes if node not in self._each_call]
-        for node, finished in zip(early, _last_reads(early, kept), strict=True):
+    def _prepare(self, arguments: Sequence[Any]) -> Values:
+        """Runs the folded nodes and packs the kernels' frozen operands."""
+        if not self._prepares:
+            return {}
+        values = self._inputs(arguments)
+        kept = {buffer for node in self._call_nodes for buffer in node.reads} | self.graph.returned
+        for node, dead in zip(self._folded_nodes, last_reads(self._folded_nodes, kept), strict=True):
             assert isinstance(node, LibraryNode)
-            self._library_step(node, finished)(values)
-        prepared: Values = {buffer: values[buffer] for buffer in self._graph.folded & kept}
-        for node, ((parameters, program), _) in self._halves.items():
-            frozen = [values[self._built[node].inputs[at]] for at in sorted(self._built[node].task.frozen)]
-            outputs = [torch.empty(p.shape, dtype=torch.uint8, device=self._place) for p in parameters[len(frozen) :]]
-            workspace.launcher(program)(*(tensor.data_ptr() for tensor in frozen + outputs))
-            prepared |= {(node, at): output for at, output in enumerate(outputs)}
+            library_step(self.graph, node, dead)(values)
+        prepared: Values = {buffer: values[buffer] for buffer in self.graph.folded & kept}
+        workspace = Workspace(self._target, self.device, [program for _, program in self._packing.values()])
+        for node, (parameters, program) in self._packing.items():
+            kernel = self._built[node]
+            frozen = [values[kernel.inputs[position]] for position in sorted(kernel.task.frozen)]
+            packed = [
+                torch.empty(parameter.shape, dtype=torch.uint8, device=self.device)
+                for parameter in parameters[len(frozen) :]
+            ]
+            workspace.launcher(program)(*(tensor.data_ptr() for tensor in frozen + packed))
+            prepared |= {(node, position): tensor for position, tensor in enumerate(packed)}
         return prepared
 
-    def _steps(self) -> tuple[Values, list[Step]]:
-        workspace = Workspace(self._target, self._place, [late for _, (_, late) in self._halves.values()])
-        offsets, size_bytes = (
-            arena_offsets(self._each_call, self._graph.returned) if self._graph.reuses_buffers else ({}, 0)
-        )
-        memory = torch.empty(size_bytes, dtype=torch.uint8, device=self._place)
-        arena: Values = {
-            buffer: memory[at : at + buffer.size_bytes].view(buffer.dtype) for buffer, at in offsets.items()
+    def _new_lane(self) -> Lane:
+        workspace = Workspace(self._target, self.device, [program for _, program in self._computing.values()])
+        arena = self._new_arena() if self.graph.reuses_buffers else {}
+        steps = []
+        for node, dead in zip(self._call_nodes, last_reads(self._call_nodes, self.graph.returned), strict=True):
+            if isinstance(node, KernelNode):
+                parameters, program = self._computing[node]
+                keys: list[Any] = [*self._built[node].inputs, node.output]
+                keys += [(node, position) for position in range(len(parameters) - len(keys))]
+                allocated = None if node.output in arena else node.output
+                steps.append(kernel_step(workspace.launcher(program), keys, allocated, dead))
+            else:
+                steps.append(library_step(self.graph, node, dead))
+        return Lane(arena, steps)
+
+    def _new_arena(self) -> Values:
+        offsets, size_bytes = arena_offsets(self._call_nodes, self.graph.returned)
+        memory = torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
+        return {
+            buffer: memory[offset : offset + buffer.size_bytes].view(buffer.dtype) for buffer, offset in offsets.items()
         }
-        return arena, [
-            self._kernel_step(node, workspace, node.output in arena, finished)
-            if isinstance(node, KernelNode)
-            else self._library_step(node, finished)
-            for node, finished in zip(self._each_call, _last_reads(self._each_call, self._graph.returned), strict=True)
-        ]
-
-    def _kernel_step(self, node: KernelNode, workspace: Workspace, in_arena: bool, finished: list[Buffer]) -> Step:
-        (parameters, program), output = self._halves[node][1], node.output
-        keys: list[Any] = [*self._built[node].inputs, output]
-        keys += [(node, at) for at in range(len(parameters) - len(keys))]
-        launch = workspace.launcher(program)
-
-        def step(values: Values) -> None:
-            if not in_arena:
-                values[output] = torch.empty(output.shape, dtype=output.dtype, device=output.device)
-            launch(*[values[key].data_ptr() for key in keys])
-            for buffer in finished:
-                del values[buffer]
-
-        return step
-
-    def _library_step(self, node: LibraryNode, finished: list[Buffer]) -> Step:
-        viewers = {view: self._viewer(view) for view in node.views}
-        wanted = [
-            (view.buffer, view.shape, tuple(self._graph.strides(view)[0])) if view else None for view in node.results
-        ]
-
-        def step(values: Values) -> None:
-            given = node.with_views(lambda view: viewers[view](values))
-            result = node.function(*given.arguments, **given.keywords)
-            for place, tensor in zip(wanted, result if isinstance(result, list | tuple) else [result], strict=True):
-                if place:
-                    buffer, shape, strides = place
-                    if any(size > 1 and a != b for size, a, b in zip(shape, strides, tensor.stride(), strict=True)):
-                        tensor = tensor.new_empty_strided(shape, strides).copy_(tensor)
-                    values[buffer] = tensor
-            for buffer in finished:
-                del values[buffer]
-
-        return step
-
-    def _viewer(self, view: View) -> Callable[[Values], torch.Tensor]:
-        buffer, shape, (strides, offset) = view.buffer, view.shape, self._graph.strides(view)
-        return lambda values: (base := values[buffer]).as_strided(shape, strides, base.storage_offset() + offset)
-
-
-def _last_reads(nodes: Sequence[Node], kept: set[Buffer]) -> list[list[Buffer]]:
-    last = {buffer: at for at, node in enumerate(nodes) for buffer in node.reads if buffer not in kept}
-    finished: list[list[Buffer]] = [[] for _ in nodes]
-    for buffer, at in last.items():
-        finished[at].append(buffer)
-    return finished
 
 
 def _first_values(weight: torch.Tensor) -> Any:
     """A view of their bytes that does not keep the weight alive."""
     count = min(SAMPLED_VALUES if weight.is_contiguous() else 1, weight.numel())
     return (ctypes.c_char * (count * weight.itemsize)).from_address(weight.data_ptr())
-
-
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((span,), (1,)).clone()

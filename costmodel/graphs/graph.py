@@ -30,8 +30,12 @@ class Buffer:
     name: str = field(default_factory=lambda: fresh_name("b"))
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def size_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.size * self.dtype.itemsize
 
     def like(self, shape: Shape | None = None) -> "Buffer":
         return Buffer(self.shape if shape is None else shape, self.dtype, self.device, self.static)
@@ -182,6 +186,9 @@ class Graph:
     @property
     def returned(self) -> set[Buffer]:
         return {output.buffer for output in self.outputs if isinstance(output, View)}
+
+    def is_folded(self, node: Node) -> bool:
+        return bool(node.writes) and self.folded.issuperset(node.writes)
 
     def readers(self) -> defaultdict[Buffer, list[Node]]:
         found = defaultdict(list)

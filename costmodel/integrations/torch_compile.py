@@ -19,13 +19,15 @@ from costmodel.graphs.compiling import DTYPES, Compiled, Settings, compile_trace
 from costmodel.graphs.graph import KernelNode, LibraryNode
 from costmodel.graphs.passes import checked_names
 from costmodel.graphs.passes.selector import selected_passes
+from costmodel.graphs.replay import Replayer, capture_obstacle
+from costmodel.graphs.streams import is_capturing
 from costmodel.graphs.tracing import Trace, is_scalar_argument, trace
 
 __all__ = ["backend", "compile_summary"]
 
 MOST_SHAPES = 16  # of one graph; further ones stay with PyTorch
 MOST_REPORTS = 4096
-OPTIONS = ("passes", "sequences", "trials", "model", "compare")
+OPTIONS = ("passes", "sequences", "trials", "model", "compare", "cuda_graphs")
 
 log = logging.getLogger("costmodel")
 
@@ -42,6 +44,7 @@ class Report:
     compile_s: float = 0.0
     passes: tuple[str, ...] = ()
     pytorch: str = ""  # what stays there, and why
+    replays: int = 0  # the calls that were one CUDA graph launch
 
 
 _reports: deque[Report] = deque(maxlen=MOST_REPORTS)
@@ -67,6 +70,7 @@ def backend(
     if unknown := options.keys() - OPTIONS:
         raise ValueError(f"the costmodel backend has no option {min(unknown)!r}, only {', '.join(OPTIONS)}")
     names, sequences = options.pop("passes", "auto"), options.pop("sequences", None)
+    cuda_graphs = options.pop("cuda_graphs", mode != "max-autotune-no-cudagraphs")
     settings = Settings(passes=None if names == "auto" else checked_names(names), **options)
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
     weights = {
@@ -74,13 +78,19 @@ def backend(
         for at, (node, example) in enumerate(zip(placeholders, examples, strict=True))
         if isinstance(example, torch.nn.Parameter) or (isinstance(example, torch.Tensor) and "_buffers_" in node.name)
     }
-    return _Graph(module, weights, settings, Path(sequences) if sequences else None).call
+    return _Graph(module, weights, settings, Path(sequences) if sequences else None, cuda_graphs).call
 
 
 class _Graph:
     def __init__(
-        self, module: torch.fx.GraphModule, weights: set[int], settings: Settings, sequences: Path | None
+        self,
+        module: torch.fx.GraphModule,
+        weights: set[int],
+        settings: Settings,
+        sequences: Path | None,
+        cuda_graphs: bool,
     ) -> None:
+        self._cuda_graphs = cuda_graphs
         self._module, self._weights, self._settings, self._sequences = module, weights, settings, sequences
         self._number, self._lock = next(_numbers), threading.Lock()
         self._known: dict[Any, tuple[Report, Callable[..., Any]]] = {}
@@ -95,6 +105,9 @@ class _Graph:
             else tuple(_kind(a) for at, a in enumerate(arguments) if at not in self._weights)
         )
         if key not in self._known:
+            if any(map(is_capturing, self._devices(arguments))):
+                # Compiling times kernels and reads their results, and neither is possible in a capture.
+                return self._module.forward(*arguments)
             with self._lock:
                 key = "many" if len(self._known) >= MOST_SHAPES and key not in self._known else key
                 if key not in self._known:
@@ -102,6 +115,12 @@ class _Graph:
         report, run = self._known[key]
         report.calls += 1
         return run(*arguments)
+
+    def _devices(self, arguments: Sequence[Any]) -> set[torch.device]:
+        devices = {argument.device for argument in arguments if isinstance(argument, torch.Tensor)}
+        if torch.cuda.is_initialized():
+            devices.add(torch.device("cuda", torch.cuda.current_device()))
+        return devices
 
     def _first_call(self, key: Any, arguments: Sequence[Any]) -> Any:
         given = [a for at, a in enumerate(arguments) if at not in self._weights and isinstance(a, torch.Tensor)]
@@ -144,14 +163,27 @@ class _Graph:
         try:
             with torch.no_grad(), torch._C._DisableAutocast():
                 compiled = compile_trace(traced, place, settings)
-            require_agreement(compiled.execution(arguments), traced)
+            replays = self._cuda_graphs and place.type == "cuda"
+            obstacle = capture_obstacle(compiled.graph, place) if replays else None
+            replayer = Replayer(compiled.execution) if replays and not obstacle else None
+            execution = replayer or compiled.execution
+            require_agreement(execution(arguments), traced)
         except Exception as error:
             report.pytorch = f"all: {_first_line(error)}"
             warnings.warn(f"costmodel leaves a graph to PyTorch: {_first_line(error)}", stacklevel=2)
             return None
         _describe(compiled, report)
-        execution = compiled.execution
-        return (lambda *given: tree_unflatten(execution(given), layout)) if report.kernels else None
+        if obstacle:
+            report.pytorch += f" (no CUDA graph, since {obstacle})"
+
+        def run(*given: Any) -> Any:
+            outputs = execution(given)
+            if replayer:
+                report.replays = replayer.replays
+            return tree_unflatten(outputs, layout)
+
+        # PyTorch's own kernels also gain from a CUDA graph.
+        return run if report.kernels or replayer else None
 
 
 def _kind(argument: Any) -> Any:
