@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from costmodel.cli.display import progress_bars, show_table
-from costmodel.data.foreign.importing import import_logs
+from costmodel.data.logs.importer import import_logs
 from costmodel.data.summary import summarise
 
 

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 
 from collectors.files import digest, locked
 from costmodel.cli.display import progress_bars, show_table
-from costmodel.data.foreign.importing import import_logs
 from costmodel.data.groups import Group, load_groups, task_index
+from costmodel.data.logs.importer import import_logs
 from costmodel.data.replay import ReplayRunner
 from costmodel.data.splits import fold_of, meaning, split_tasks
 from costmodel.models.interface import Run, fit_model

@@ -7,9 +7,9 @@ from collectors.shards import list_shards
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
 from costmodel.data.card import write_card
-from costmodel.data.foreign.exporting import export_t4
 from costmodel.data.merging import merge
 from costmodel.data.summary import summarise
+from costmodel.data.t4_export import export_t4
 from costmodel.data.validation import validate
 
 

@@ -5,7 +5,7 @@ import warnings
 from collectors.errors import DatasetError
 from costmodel.cli.display import progress_bars
 from costmodel.cli.options import Options
-from costmodel.data.foreign.importing import import_logs
+from costmodel.data.logs.importer import import_logs
 
 FORMATS = "Ansor or TenSet log, AutoTVM log, MetaSchedule database, Kernel Tuner cache or T4 file"
 

@@ -14,7 +14,7 @@ from collectors.progress import Progress
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.models import new_model
 from costmodel.cli.options import Options, whole
-from costmodel.data.foreign.importing import import_logs
+from costmodel.data.logs.importer import import_logs
 from costmodel.models.leaderboard import Board, kept_score
 from costmodel.models.novelty import FarFromTraining
 

@@ -22,7 +22,7 @@ from costmodel.programs.catalog import VERSIONS
 from costmodel.tasks import names
 from costmodel.tasks.operators import RecordedTask, Task
 
-MOST_ROWS = 1_000_000
+MAX_ROWS = 1_000_000
 # A user's kernel changes version with its source, and two versions' timings are never compared.
 GROUP = ["task", "dtype", "device", "custom_version"]
 SOUNDNESS = ["status", "latency_us", "flags"]
@@ -68,7 +68,7 @@ def load_groups(
     tasks: Sequence[str] | None = None,
     *,
     cache: str | None = None,
-    max_rows: int = MOST_ROWS,
+    max_rows: int = MAX_ROWS,
     seed: int = 0,
 ) -> list[Group]:
     """Past `max_rows`, a seeded sample of the programs is read, so that memory does not grow with the dataset."""

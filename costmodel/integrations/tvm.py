@@ -16,10 +16,10 @@ from tvm.s_tir.meta_schedule.cost_model import PyCostModel
 from collectors.device import Device
 from collectors.files import write_text
 from collectors.targets import find_targets
-from costmodel.data.foreign.rows import LONGEST_US, canonical, sizes_json
-from costmodel.data.foreign.specifications import named_device
 from costmodel.data.groups import recorded_task
+from costmodel.data.logs.rows import MAX_LATENCY_US, canonical, sizes_json
 from costmodel.data.schedules import recorded_schedule
+from costmodel.devices.catalog import named_device
 from costmodel.models.features import plan_features
 from costmodel.models.interface import ModelError
 from costmodel.models.registry import ModelLike, load_model
@@ -44,7 +44,7 @@ class MetaScheduleModel(PyCostModel):
         for candidate, result in zip(candidates, results, strict=True):
             latency_us = 1e6 * statistics.mean(map(float, result.run_secs)) if result.run_secs else 0
             self.measured[_key(context, candidate)][_trace(candidate)] = (
-                latency_us if 0 < latency_us < LONGEST_US else None
+                latency_us if 0 < latency_us < MAX_LATENCY_US else None
             )
 
     def predict(self, context: Any, candidates: Any) -> np.ndarray:

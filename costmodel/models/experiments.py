@@ -12,7 +12,7 @@ import pandas as pd
 from collectors.device import Device
 from collectors.errors import DatasetError
 from collectors.progress import Progress, silent
-from costmodel.data.groups import MOST_ROWS, load_groups, task_index
+from costmodel.data.groups import MAX_ROWS, load_groups, task_index
 from costmodel.data.programs import programs_by_task
 from costmodel.data.reading import Dataset
 from costmodel.data.replay import recorded_devices
@@ -29,7 +29,7 @@ def train(
     *,
     test: Sequence[str] | None = None,
     cache: str | None = None,
-    max_rows: int = MOST_ROWS,
+    max_rows: int = MAX_ROWS,
     seed: int = 0,
     checkpoint: Path | None = None,
     progress: Progress = silent,
@@ -80,7 +80,7 @@ def evaluate(
     *,
     test: Sequence[str] | None = None,
     cache: str | None = None,
-    max_rows: int = MOST_ROWS,
+    max_rows: int = MAX_ROWS,
     progress: Progress = silent,
 ) -> Evaluation:
     """By default on the tasks that the model has not seen; if it has seen all or none, on the usual test split."""

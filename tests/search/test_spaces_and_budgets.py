@@ -8,8 +8,8 @@ import pytest
 
 import costmodel
 from collectors.measurement import Measurement, Status
-from costmodel.data.foreign.importing import import_logs
 from costmodel.data.groups import load_groups
+from costmodel.data.logs.importer import import_logs
 from costmodel.programs import catalog
 from costmodel.search import runners
 from costmodel.search.constraints import constrained

@@ -9,7 +9,7 @@ import pyarrow as pa
 from collectors.device import slug
 from collectors.files import write_text
 from collectors.progress import Progress, silent
-from costmodel.data.foreign.t4 import to_document
+from costmodel.data.logs.formats.t4 import to_document
 from costmodel.data.merging import task_batches
 from costmodel.data.reading import Dataset, scan, shards_of
 

@@ -18,10 +18,10 @@ from collectors.errors import DatasetError
 from collectors.progress import Progress, silent
 from collectors.schema import SCHEMA, UNKNOWN
 from collectors.shards import new_name, write_shard
-from costmodel.data.foreign import kernel_tuner, t4, tvm
-from costmodel.data.foreign.documents import parse_document
-from costmodel.data.foreign.files import READ_ERRORS, LogFile, log_files
-from costmodel.data.foreign.rows import MALFORMED, ImportReport, Naming, Row, Unsupported
+from costmodel.data.logs.archives import READ_ERRORS, LogFile, log_files
+from costmodel.data.logs.formats import kernel_tuner, t4, tvm
+from costmodel.data.logs.json_document import parse_document
+from costmodel.data.logs.rows import MALFORMED, ImportReport, Naming, Row, Unsupported
 from costmodel.data.merging import merge
 
 LARGEST_DOCUMENT_BYTES = 512 << 20  # a cache or T4 file is held in memory; logs of lines stream

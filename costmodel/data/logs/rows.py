@@ -15,11 +15,11 @@ from dateutil import parser
 from collectors.device import slug
 from collectors.measurement import Status
 from collectors.schema import UNKNOWN
-from costmodel.data.foreign.specifications import named_device
+from costmodel.devices.catalog import named_device
 
 # What indexing and unpacking raise when valid JSON is not shaped like a record.
 MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError, RecursionError)
-LONGEST_US = 1e14  # TVM's stand-ins for a failure, 1e9 and 1e10 seconds, lie above this
+MAX_LATENCY_US = 1e14  # TVM's stand-ins for a failure, 1e9 and 1e10 seconds, lie above this
 LATEST_DATE_S = 1e10
 
 Row = dict[str, Any]
@@ -66,7 +66,9 @@ def _described(name: str, gpu: bool) -> str:
 
 def outcome(status: Status, latency_us: float, runs_us: Sequence[float], message: str | None = None) -> Row:
     """A time that cannot be one is a failure of its own, whatever the tool said."""
-    if status is Status.OK and not (0 < latency_us + sum(runs_us) < LONGEST_US and min(latency_us, *runs_us, 1) > 0):
+    if status is Status.OK and not (
+        0 < latency_us + sum(runs_us) < MAX_LATENCY_US and min(latency_us, *runs_us, 1) > 0
+    ):
         status, message = Status.INVALID_TIME, f"the log gives {latency_us:g} µs, from {list(runs_us)[:3]}"
     if status is Status.OK:
         return {"status": "ok", "latency_us": latency_us, "runs_us": runs_us}

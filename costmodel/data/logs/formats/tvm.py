@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from collectors.measurement import Status
-from costmodel.data.foreign.rows import (
+from costmodel.data.logs.rows import (
     Naming,
     Row,
     Unsupported,

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from collectors.measurement import Status
-from costmodel.data.foreign.rows import Naming, Row, canonical, moment_ms, outcome, scaled, seconds, sizes_json
+from costmodel.data.logs.rows import Naming, Row, canonical, moment_ms, outcome, scaled, seconds, sizes_json
 
 STATUS_OF_FAILURE = {"CompilationFailedConfig": Status.COMPILE_ERROR, "RuntimeFailedConfig": Status.RUN_ERROR}
 OVERHEADS = ("verification_time", "benchmark_time", "strategy_time", "framework_time")

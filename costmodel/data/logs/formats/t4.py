@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from collectors.measurement import Status
-from costmodel.data.foreign.rows import Naming, Row, Unsupported, canonical, moment_ms, outcome, scaled, seconds
+from costmodel.data.logs.rows import Naming, Row, Unsupported, canonical, moment_ms, outcome, scaled, seconds
 from costmodel.data.schedules import recorded_schedule
 
 # "miliseconds" is how Kernel Tuner spells it.

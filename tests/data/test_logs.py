@@ -13,9 +13,9 @@ import pandas as pd
 import pytest
 
 import costmodel
-from costmodel.data.foreign.exporting import export_t4
-from costmodel.data.foreign.importing import import_logs
 from costmodel.data.groups import load_groups
+from costmodel.data.logs.importer import import_logs
+from costmodel.data.t4_export import export_t4
 from costmodel.data.validation import validate
 from costmodel.models.registry import model_class
 from tests.support import command, row, store

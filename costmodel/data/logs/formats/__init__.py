@@ -1,0 +1,1 @@
+"""One module for each tuner's files. `registry.py` lists them."""

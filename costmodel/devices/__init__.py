@@ -1,0 +1,1 @@
+"""Descriptions of devices that this host does not have, and so cannot ask."""
