@@ -15,9 +15,10 @@ from matplotlib.figure import Figure
 from collectors.files import digest, locked
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.data.groups import Group, load_groups, task_index
+from costmodel.data.identity import task_identity
 from costmodel.data.logs.importer import import_logs
 from costmodel.data.replay import ReplayRunner
-from costmodel.data.splits import fold_of, meaning, split_tasks
+from costmodel.data.splits import fold_of, split_tasks
 from costmodel.models.interface import Run, fit_model
 from costmodel.models.leaderboard import kept_score
 from costmodel.models.metrics import Scored, summarise, top_k
@@ -76,14 +77,16 @@ class Study:
             source, tests = "h200", [set(split_tasks(task_index("hopper")).test)]
         else:
             v100 = [group.task.name for group in self.groups("v100")]
-            twins = {meaning(name): name for name in v100}
+            twins = {task_identity(name): name for name in v100}
             names = v100 + [group.task.name for group in self.groups("mi50")]
-            homes = {name: fold_of(name if name in v100 else twins.get(meaning(name), name), 4) for name in names}
+            homes = {name: fold_of(name if name in v100 else twins.get(task_identity(name), name), 4) for name in names}
             source, tests = "k80", [{name for name in homes if homes[name] == fold} for fold in range(4)]
         groups, folds = self.groups(target), []
         for test in tests:
-            barred = set(map(meaning, test))
-            train = ([g for g in some if meaning(g.task.name) not in barred] for some in (self.groups(source), groups))
+            barred = set(map(task_identity, test))
+            train = (
+                [g for g in some if task_identity(g.task.name) not in barred] for some in (self.groups(source), groups)
+            )
             scored = [group for group in groups if group.task.name in test and len(group.schedules) >= 200]
             folds.append(Fold(*train, scored, sum(len(group.schedules) for group in groups)))
         return folds

@@ -12,8 +12,9 @@ from collectors.errors import DatasetError
 from collectors.files import digest, locked, write_text
 from collectors.progress import Progress, silent
 from costmodel.data.groups import Group, load_groups, task_index
+from costmodel.data.identity import twins
 from costmodel.data.reading import Dataset
-from costmodel.data.splits import fold_of, held_out_tasks, with_other_spellings
+from costmodel.data.splits import fold_of, held_out_tasks
 from costmodel.models.interface import CostModel, Run, fit_model
 from costmodel.models.metrics import Scored, summarise
 
@@ -33,7 +34,7 @@ class Board:
         tasks = {group.task.name for group in self.groups}
         tests = [[task for task in tasks if fold_of(task, self.folds) == fold] for fold in range(self.folds)]
         for test in tests or [held_out_tasks(task_index(self.dataset), self.test)]:
-            kept_out = set(with_other_spellings(test, tasks))
+            kept_out = set(twins(test, tasks))
             yield (
                 [group for group in self.groups if group.task.name not in kept_out],
                 [g for g in self.groups if g.task.name in test and len(g.schedules) >= self.fewest_programs],

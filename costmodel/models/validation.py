@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from costmodel.data.groups import Group
-from costmodel.data.splits import meaning
+from costmodel.data.identity import task_identity
 
 FOLDS = 4
 FEWEST_TASKS = 8
@@ -34,7 +34,9 @@ class Folds:
 
 
 def folds(groups: Sequence[Group]) -> Folds:
-    tasks = sorted({meaning(group.task.name) for group in groups}, key=lambda name: (zlib.crc32(name.encode()), name))
+    tasks = sorted(
+        {task_identity(group.task.name) for group in groups}, key=lambda name: (zlib.crc32(name.encode()), name)
+    )
     counts = [len(group.schedules) for group in groups]
     if sum(counts) < FEWEST_ROWS:
         return Folds(None, [np.full(count, -1) for count in counts])
@@ -42,7 +44,7 @@ def folds(groups: Sequence[Group]) -> Folds:
         shuffled = np.random.default_rng(0).permutation(sum(counts)) % FOLDS
         return Folds("program", np.split(shuffled, np.cumsum(counts)[:-1]))
     fold_of = {name: position % FOLDS for position, name in enumerate(tasks)}
-    return Folds("task", [np.full(len(group.schedules), fold_of[meaning(group.task.name)]) for group in groups])
+    return Folds("task", [np.full(len(group.schedules), fold_of[task_identity(group.task.name)]) for group in groups])
 
 
 def validation_split(groups: Sequence[Group], plan: Folds) -> tuple[list[Group], list[Group]]:
