@@ -18,7 +18,8 @@ from costmodel.data.reading import Dataset, scan
 from costmodel.data.schedules import recorded_schedule
 from costmodel.data.tally import Tally, row_hashes
 from costmodel.kernels.schedule import Schedule
-from costmodel.programs.catalog import VERSIONS
+from costmodel.programs import chain
+from costmodel.programs.catalog import VERSIONS, program_id
 from costmodel.tasks import names
 from costmodel.tasks.operators import RecordedTask, Task
 
@@ -88,12 +89,13 @@ def load_groups(
         frames.append(table.select(kept.names).cast(kept).to_pandas())
     if not frames:
         return []
-    records, described_by = _current(pd.concat(frames)), descriptions.frame()
+    described_by = descriptions.frame()
     _report_mixed_toolchains(described_by)
     sizes, specs = (
         dict(zip(described_by[a], described_by[b], strict=True))
         for a, b in (("task", "sizes"), ("device", "device_spec"))
     )
+    records = _current(pd.concat(frames, ignore_index=True), sizes)
     networks = index.dropna(subset="network").groupby("task")["network"].unique()
     medians = records.groupby([*GROUP, "family", "schedule"], sort=True)["latency_us"].median().reset_index()
     return [
@@ -121,9 +123,13 @@ def recorded_device(spec: str) -> Device:
     return Device.from_json(spec)
 
 
-def _current(records: pd.DataFrame) -> pd.DataFrame:
+def _current(records: pd.DataFrame, sizes: dict[str, str | None]) -> pd.DataFrame:
     """Drops the timings of code that our generators no longer make."""
     current = records["family"].map(VERSIONS)
+    for (name, dtype), rows in records[records["family"] == chain.NAME].groupby(["task", "dtype"]):
+        task = recorded_task(name, dtype, sizes[name])
+        schedules = map(recorded_schedule, rows["family"], rows["schedule"])
+        current.loc[rows.index] = [program_id(task, schedule).family_version for schedule in schedules]
     stale = current.notna() & (current != records["family_version"])
     if stale.any():
         warnings.warn(

@@ -1,5 +1,6 @@
 """The one way in to the families: a task's space, programs, plans and test data on a device."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -23,6 +24,7 @@ from costmodel.programs.tvm_replay.trace import Trace
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator, Task
 
+# A chain's entry is only the least that it can be: `program_id` gives the version of each.
 VERSIONS = {name: family.version for name, family in FAMILIES.items()} | {chain.NAME: chain.VERSION}
 DEFAULT_DTYPE = {"cuda": "float16", "cpu": "float32"}
 
@@ -56,8 +58,23 @@ def program(task: Task, schedule: Schedule, device: Device) -> Program:
 
 
 def program_id(task: Task, schedule: Schedule) -> ProgramId:
-    version = task.kernel.version if isinstance(task, CustomTask) else VERSIONS[schedule.family]
-    return ProgramId(schedule.family, version, schedule.json)
+    return ProgramId(schedule.family, _version(task, schedule.family, [schedule]), schedule.json)
+
+
+def family_versions(task: Task, schedules: Sequence[Schedule]) -> dict[str, int]:
+    """For each family among the schedules, a version that changes whenever the code of any of its schedules does."""
+    by_family = defaultdict(list)
+    for schedule in schedules:
+        by_family[schedule.family].append(schedule)
+    return {family: _version(task, family, members) for family, members in by_family.items()}
+
+
+def _version(task: Task, family: str, schedules: Sequence[Schedule]) -> int:
+    if isinstance(task, CustomTask):
+        return task.kernel.version
+    if isinstance(task, Operator) and family == chain.NAME:
+        return chain.version(task, *schedules)
+    return VERSIONS[family]
 
 
 def kernel_of(schedule: Schedule) -> Schedule:

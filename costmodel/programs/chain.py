@@ -6,7 +6,7 @@ A schedule has the knob `fusion`, which says where the task is cut, and each sta
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -22,9 +22,37 @@ from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator
 
 NAME = "chain"
-# Its code is that of the others, so it changes with any of them.
-VERSION = sum(family.version for family in FAMILIES.values())
+VERSION = 12  # of a chain whose stages' families have the versions below; see `version`
+VERSIONS_AT_12 = {
+    "outer": 2, "dot": 2, "winograd": 1, "rows": 1, "nest": 1,
+    "mma": 1, "wgmma": 1, "simt": 1, "cuda_rows": 1, "cuda_nest": 1,
+}  # fmt: skip
 CHOICES = 96  # for each stage: the best by the analytic estimate, and a spread of the rest
+
+
+def version(task: Operator, *schedules: Schedule) -> int:
+    """The version of a chain's code, or of several chains' together. It follows their own stages alone.
+
+    It is 12, plus one for each version that a stage's family has gained since. It is one more for a 16-bit chain that
+    computes a contraction's operand from a float32 tensor, because version 12 stored that tensor in 16 bits.
+    """
+    families = {value for schedule in schedules for knob, value in schedule.knobs if knob.endswith(".family")}
+    gained = sum(family.version - VERSIONS_AT_12.get(name, 0) for name, family in FAMILIES.items() if name in families)
+    if task.item_bytes == 2 and not _widened_fusions(task).isdisjoint(schedule["fusion"] for schedule in schedules):
+        gained += 1
+    return VERSION + gained
+
+
+@lru_cache(maxsize=4096)
+def _widened_fusions(task: Operator) -> frozenset[int]:
+    return frozenset(number for number, stages in enumerate(fusions(task)) if any(map(_has_wide_operand, stages)))
+
+
+def _has_wide_operand(stage: Stage) -> bool:
+    if stage.contraction is None:
+        return False
+    names = stage.contraction.x.tensors | stage.contraction.w.tensors
+    return any(stage.tensor(name).dtype != stage.dtype for name in names)
 
 
 def space(task: Operator, number: int, device: Device) -> list[Schedule]:

@@ -22,8 +22,7 @@ def stage_space(stage: Stage, device: Device) -> tuple[Schedule, ...]:
 
 
 def _gemm_space(stage: Stage, device: Device) -> list[Schedule]:
-    contraction = stage.contraction
-    if not contraction or not (stage.has_matrix_product or contraction.batches == 1):
+    if not stage.is_gemm:
         return []
     for tier in backend_of(device).gemm_tiers:
         if schedules := [schedule for name in tier for schedule in FAMILIES[name].space(stage, device)]:

@@ -94,7 +94,7 @@ class SearchConfig:
 
     def key(self, task: Task, runner: Runner, space: Space) -> dict[str, Any]:
         """All that a kept search must agree in. A task's name fixes its layout."""
-        device, one_of_each = runner.device, {schedule.family: schedule for schedule in space.candidates}
+        device = runner.device
         models = {"model": self._model_for(task, device, space), "draft": self.draft}
         return {
             **vars(
@@ -105,7 +105,7 @@ class SearchConfig:
             "dtype": task.dtype,
             "device": device.name,
             "cache": runner.cache.value,
-            "versions": {name: catalog.program_id(task, s).family_version for name, s in one_of_each.items()},
+            "versions": catalog.family_versions(task, space.candidates),
             "candidates": len(space.candidates),
         }
 

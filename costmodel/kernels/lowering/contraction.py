@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from costmodel.kernels.lowering.loops import Group, coalesced, loads, stride, with_offsets
 from costmodel.tasks.affine import Affine, Index, plain, row_major, volume
-from costmodel.tasks.formula import Guard, Load, Reduce, Shape, Value, call, factors, rewritten, substituted, walk
+from costmodel.tasks.formula import Call, Guard, Load, Reduce, Shape, Value, call, factors, rewritten, substituted, walk
 
 SUMS = Load("sums", (Affine(),))  # stands for the product in an epilogue
 MOST_FACTORS = 6
@@ -93,6 +93,11 @@ class Operand:
     @property
     def tensors(self) -> set[str]:
         return {load.tensor for load in loads(self.value)}
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether it takes arithmetic, and is not just a tensor's values with some padding."""
+        return any(isinstance(part, Call) for part in walk(self.value))
 
     def is_matrix(self, transposed: bool = False) -> bool:
         """Whether it is one dense array from the tensor's start: [rows, K], or [K, rows] if `transposed`."""

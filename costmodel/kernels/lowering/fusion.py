@@ -60,6 +60,14 @@ def _computes(statement: Statement) -> bool:
     return bool(statement.value.depth) or any(isinstance(part, Call) for part in walk(statement.value))
 
 
+def _read_in_float32(stage: Stage) -> set[str]:
+    """The tensors that a stage computes with, as opposed to those that it hands to a GEMM as they are."""
+    if not stage.contraction or not stage.is_gemm:
+        return {load.tensor for load in loads(stage.value)}
+    computed = [operand.value for operand in (stage.contraction.x, stage.contraction.w) if operand.is_computed]
+    return {load.tensor for load in loads(stage.contraction.epilogue, *computed)}
+
+
 class _Cutter:
     def __init__(self, formula: Formula, dtype: str, frozen: frozenset[int]) -> None:
         self._formula, self._dtype = formula, dtype
@@ -87,10 +95,12 @@ class _Cutter:
         return stored
 
     def fusion(self, stored: Stored) -> Fusion:
-        """Tensors between kernels are float32, unless a product takes them: tensor cores need the task's dtype."""
+        """Tensors between kernels are float32, except those that only GEMMs read, and as whole operands.
+
+        Tensor cores round their operands to the task's dtype anyway, so storing those narrow loses nothing more.
+        """
         stages = [self.stage(statement, stored) for statement in self._kernels(stored)]
-        products = [stage.contraction for stage in stages if stored and stage.contraction]
-        wide = stored.difference(*(product.x.tensors | product.w.tensors for product in products))
+        wide = {name for stage in stages for name in _read_in_float32(stage) if name in stored}
         return tuple(
             replace(stage, tensors=tuple(replace(t, dtype="float32") if t.name in wide else t for t in stage.tensors))
             for stage in stages

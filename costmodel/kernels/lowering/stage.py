@@ -70,6 +70,11 @@ class Stage:
         return any(map(is_worth_tiling, self.reductions))
 
     @property
+    def is_gemm(self) -> bool:
+        """Whether the GEMM families may run it. Tiles gain nothing for a batch of contractions with little reuse."""
+        return self.contraction is not None and (self.has_matrix_product or self.contraction.batches == 1)
+
+    @property
     def is_plain_product(self) -> bool:
         """Whether it is a `linear` or a `conv2d` and no more, however thin."""
         product = self.contraction
