@@ -17,7 +17,7 @@ import numpy as np
 from collectors.check_data import CheckData
 from collectors.device import Device
 from collectors.program import Argument, Launch, Pointer, Program, Source, Value
-from costmodel.backends.cuda.grid import architecture
+from costmodel.backends.cuda.sources import architecture
 from costmodel.kernels.family import defines
 from costmodel.kernels.knob_grid import KnobGrid
 from costmodel.kernels.parameters import C_TYPES, InOut, Output, Parameter, buffer_of, parameter_of

@@ -8,9 +8,10 @@ from collectors.builder import Executable
 from collectors.device import Target
 from collectors.program import Launcher
 from costmodel.backends.cuda.mma import Mma
+from costmodel.backends.cuda.nest import CudaNest
+from costmodel.backends.cuda.rows import CudaRows
 from costmodel.backends.cuda.rules import RULES
 from costmodel.backends.cuda.simt import Simt
-from costmodel.backends.cuda.sweeps import CudaNest, CudaRows
 from costmodel.backends.cuda.wgmma import Wgmma
 from costmodel.backends.cuda.wgmma_wide import WgmmaWide
 from costmodel.backends.interface import Backend, Caller, HostCosts, ReplaySizing, TaskSizing

@@ -3,17 +3,18 @@
 import numpy as np
 
 from costmodel.backends.cuda.costs import L2_BYTES_PER_CYCLE, LOAD_LATENCY_CYCLES, SM_BYTES_PER_CYCLE
+from costmodel.backends.cuda.hopper import WGMMA_ROWS
 from costmodel.backends.rules import PADDING, ROOFLINE, WAVE_FILL, Rule
 
-LINE_BYTES = 128
-LINE_VALUES = 64
-WGMMA_ROWS = 64
+LINE_BYTES = 128  # of the cache
+LINE_VALUES = 64  # of a 16-bit output
 MAX_ACCUMULATOR_SHARE = 0.75  # of an SM's registers
 ALWAYS_USEFUL_STAGES = 4
-SPARE_STAGES = 2
+SPARE_STAGES = 2  # beyond the steps that an SM runs
 FULL_DEVICE_SHARE = 0.7  # tiles for each SM, from which splitting K gains nothing
 MAX_REDUCTION_SHARE = 1 / 3  # of a kernel's time
-MIN_IN_FLIGHT_BYTES = 0.75 * LOAD_LATENCY_CYCLES * SM_BYTES_PER_CYCLE
+MIN_HIDDEN_LATENCY_SHARE = 0.75
+MIN_IN_FLIGHT_BYTES = MIN_HIDDEN_LATENCY_SHARE * LOAD_LATENCY_CYCLES * SM_BYTES_PER_CYCLE
 
 RULES = (
     Rule(
@@ -33,7 +34,7 @@ RULES = (
     ),
     Rule(
         "registers",
-        "its sums take over three quarters of the registers",
+        "its accumulators take over three quarters of the registers",
         lambda plans: plans.sums_pressure > MAX_ACCUMULATOR_SHARE,
     ),
     Rule(

@@ -8,8 +8,9 @@ import numpy as np
 
 from collectors.device import Device
 from collectors.program import Launch, Program, Scratch, Value
-from costmodel.backends.cuda import costs, hopper, products
-from costmodel.backends.cuda.grid import BAND, MOST_BLOCKS, MOST_SPLIT_BLOCKS, SPLITS, Grid
+from costmodel.backends.cuda import costs, gemm, hopper
+from costmodel.backends.cuda.gemm_plan import ThreadBlock, plan_gemm
+from costmodel.backends.cuda.grid import BAND, MAX_BLOCKS, MAX_SPLIT_BLOCKS, SPLITS, Grid
 from costmodel.kernels.family import device_code, product_of
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Plan
@@ -70,8 +71,8 @@ class WgmmaWide:
             "reallocate": int(_reallocates(schedule)),
         }
         kernel = hopper.instruction(schedule["bm" if swap else "bn"], stage.dtype, False)
-        source, (output, _, *arguments) = products.assemble(
-            stage, schedule, device, knobs, kernel + device_code("cuda/wgmma_wide.cu"), finish=2 - swap
+        source, (output, _, *arguments) = gemm.assemble(
+            stage, schedule, device, knobs, kernel + device_code("cuda/wgmma_wide.cu"), max_epilogue_width=2 - swap
         )
         # No block waits for another cluster, so the result does not depend on their all running at once.
         blocks = min(Grid.of(product_of(stage), schedule).tiles * schedule["splits"], device.units // cluster * cluster)
@@ -90,7 +91,7 @@ class WgmmaWide:
         rows, columns = bm + swap * (bn - bm), bn + swap * (bm - bn)
         # With turns, only the last tile's store is waited for.
         hidden = np.where(knobs["turns"], np.ceil(Grid.of(product_of(stage), knobs).tiles / device.units), 1)
-        block = costs.Block(
+        block = ThreadBlock(
             threads=_threads(knobs),
             shared_bytes=_shared_bytes(stage, knobs),
             registers=np.minimum(40 + _sums(knobs), costs.REGISTERS_PER_SM // _threads(knobs)),
@@ -102,16 +103,16 @@ class WgmmaWide:
             shared_read_bytes=rows // 64 * (64 + columns) * knobs["bk"] * 2,
             store_efficiency=(0.5 + 1.5 * _stores_by_tma(stage, knobs)) * hidden,
             persistent=True,
-            streams=True,
+            stream_k=True,
         )
-        return costs.tiled_plan(stage, knobs, block, device)
+        return plan_gemm(stage, knobs, block, device)
 
 
 def _walks(grid: Grid, tile: Knobs) -> Iterator[dict[str, int]]:
     """The order of tiles matters only where they take several waves."""
     most_splits = 1 if tile["turns"] or grid.k_steps > MOST_STREAMED_STEPS else max(1, grid.k_steps // 2)
-    many = grid.tiles > MOST_SPLIT_BLOCKS
-    for splits in SPLITS[: 3 if many else None] if grid.tiles <= MOST_BLOCKS // max(BANDS) else ():
+    many = grid.tiles > MAX_SPLIT_BLOCKS
+    for splits in SPLITS[: 3 if many else None] if grid.tiles <= MAX_BLOCKS // max(BANDS) else ():
         bands = BANDS if many and splits == 1 and grid.tiles_m > BAND else BANDS[:1]
         yield from ({"splits": splits, "band": band} for band in bands if splits <= most_splits)
 
@@ -134,7 +135,7 @@ def _threads(knobs: Knobs) -> Column:
 
 
 def _stores_by_tma(stage: Stage, knobs: Knobs) -> Column:
-    return (1 - knobs["swap"]) * products.has_plain_output(stage)
+    return (1 - knobs["swap"]) * gemm.has_plain_output(stage)
 
 
 def _stage_bytes(knobs: Knobs) -> Column:

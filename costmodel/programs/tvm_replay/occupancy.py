@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from collectors.device import Device
-from costmodel.backends.cuda.costs import MOST_RESIDENT_BLOCKS, REGISTERS_PER_SM
+from costmodel.backends.cuda.costs import MAX_RESIDENT_BLOCKS, REGISTERS_PER_SM
 from costmodel.kernels.plan import Column, Loop, ceil_div, round_up
 from costmodel.programs.tvm_replay.contraction import WARP
 from costmodel.programs.tvm_replay.nest import Stage
@@ -30,7 +30,7 @@ class Occupancy:
         blocks, threads = stage.extent("block", "parallel"), stage.extent("thread")
         warps, per_unit = ceil_div(threads, WARP), ceil_div(blocks, device.units)
         by_threads = np.minimum(device.threads_per_unit, REGISTERS_PER_SM // round_up(registers, 8)) // (warps * WARP)
-        resident = np.clip(np.minimum(by_threads, device.near_bytes // (shared + 256)), 1, MOST_RESIDENT_BLOCKS)
+        resident = np.clip(np.minimum(by_threads, device.near_bytes // (shared + 256)), 1, MAX_RESIDENT_BLOCKS)
         return cls(blocks, threads, warps, np.minimum(resident, per_unit), per_unit, ceil_div(per_unit, resident))
 
     def loops(self, prefix: str, fill: Column, device: Device) -> tuple[Loop, ...]:
