@@ -69,7 +69,7 @@ def predict_latency(
     """A row for each kernel that the backend would run on that device, with its `predicted_us`. Nothing is measured."""
     described, graph = known_device(device, model), module_graph(module, inputs, keywords)
     passes.apply(graph, selected_passes(graph))
-    wanted = names.dtype_name(dtype) or catalog.DEFAULT_DTYPE[described.kind]
+    wanted = names.dtype_name(dtype) or catalog.default_dtype(described)
     tasks = {node: catalog.on_device(task, described) for node, (task, _) in kernel_tasks(graph, wanted).items()}
     times_us = {task: ranking(task, described, model).predicted_us[0] for task in set(tasks.values())}
     touched = sum(sum(task.tensor_bytes) for task in tasks.values())

@@ -10,7 +10,7 @@ from collectors.check_data import CheckData, dtype_of
 from collectors.device import Device
 from collectors.program import Program
 from collectors.records import ProgramId
-from costmodel.backends.registry import FAMILIES
+from costmodel.backends.registry import FAMILIES, backend_of
 from costmodel.kernels.lowering.fusion import fusions
 from costmodel.kernels.parameters import Parameter
 from costmodel.kernels.plan import Plan, knob_plan
@@ -26,16 +26,23 @@ from costmodel.tasks.operators import Operator, Task
 
 # A chain's entry is only the least that it can be: `program_id` gives the version of each.
 VERSIONS = {name: family.version for name, family in FAMILIES.items()} | {chain.NAME: chain.VERSION}
-DEFAULT_DTYPE = {"cuda": "float16", "cpu": "float32"}
 
 SomeTask = TypeVar("SomeTask", bound=Task)
 
 
 def on_device(task: SomeTask, device: Device) -> SomeTask:
     """The task with its dtype settled."""
-    if isinstance(task, Operator) and device.kind == "cpu" and task.dtype not in (None, "float32"):
-        raise TaskError(f"CPU kernels are float32, so {task.name} cannot run in {task.dtype} on {device.name}")
-    return task if task.dtype else task.with_dtype(DEFAULT_DTYPE[device.kind])
+    if task.dtype is None:
+        return task.with_dtype(default_dtype(device))
+    dtypes = backend_of(device).dtypes
+    if isinstance(task, Operator) and task.dtype not in dtypes:
+        offered = f"{device.kind.upper()} kernels are {' or '.join(dtypes)}"
+        raise TaskError(f"{offered}, so {task.name} cannot run in {task.dtype} on {device.name}")
+    return task
+
+
+def default_dtype(device: Device) -> str:
+    return backend_of(device).dtypes[0]
 
 
 def space(task: Task, device: Device) -> list[Schedule]:

@@ -6,7 +6,7 @@ A schedule has the knob `fusion`, which says where the task is cut, and each sta
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 
@@ -82,24 +82,33 @@ def parts(task: Operator, schedule: Schedule) -> list[tuple[Stage, Schedule]]:
 
 def program(task: Operator, schedule: Schedule, device: Device) -> Program:
     """Its pointers number the task's inputs and output. What passes between stages is scratch."""
-    buffers = {name: at for at, name in enumerate([*dict(task.formula.inputs), task.formula.output.name])}
+    steps: list[Step] = []
+    for position, (stage, stage_schedule) in enumerate(parts(task, schedule)):
+        steps += _stage_steps(task, position, stage, stage_schedule, device)
+    return Program(tuple(steps))
 
-    def place(stage: Stage, prefix: str, own: Pointer | Scratch) -> Pointer | Scratch:
+
+@lru_cache(maxsize=1024)  # a space has few schedules for each stage, in many combinations
+def _stage_steps(task: Operator, position: int, stage: Stage, schedule: Schedule, device: Device) -> tuple[Step, ...]:
+    """One stage's steps, with pointers to the task's buffers in place of the stage's own."""
+    steps = FAMILIES[schedule.family].program(stage, schedule, device).steps
+    buffers = [*dict(task.formula.inputs), task.formula.output.name]
+    if position == 0 and [tensor.name for tensor in stage.tensors] == buffers:
+        return steps
+    prefix = f"{position}." if position else ""
+
+    def place(own: Pointer | Scratch) -> Pointer | Scratch:
         if isinstance(own, Scratch):
             return replace(own, name=prefix + own.name)
         tensor = stage.tensors[own.buffer]
-        return (
-            Pointer(buffers[tensor.name])
-            if tensor.name in buffers
-            else Scratch(tensor.name, tensor.size_bytes, zeroed=False)
-        )
+        if tensor.name in buffers:
+            return Pointer(buffers.index(tensor.name))
+        return Scratch(tensor.name, tensor.size_bytes, zeroed=False)
 
-    steps = []
-    for at, (stage, own) in enumerate(parts(task, schedule)):
-        for step in FAMILIES[own.family].program(stage, own, device).steps:
-            launch = step.launch.moved(partial(place, stage, f"{at}." * (at > 0)))
-            steps.append(Step(step.source, replace(launch, once=launch.once or stage.output.frozen)))
-    return Program(tuple(steps))
+    return tuple(
+        Step(step.source, replace(step.launch.moved(place), once=step.launch.once or stage.output.frozen))
+        for step in steps
+    )
 
 
 def plan(task: Operator, knobs: Knobs, device: Device) -> Plan:

@@ -18,17 +18,17 @@ from collectors.check_data import CheckData
 from collectors.device import Device
 from collectors.program import Argument, Launch, Pointer, Program, Source, Value
 from costmodel.backends.cuda.sources import architecture
+from costmodel.backends.registry import backend_of
 from costmodel.kernels.family import defines
 from costmodel.kernels.knob_grid import KnobGrid
 from costmodel.kernels.parameters import C_TYPES, InOut, Output, Parameter, buffer_of, parameter_of
 from costmodel.kernels.schedule import Knob, Schedule
-from costmodel.programs.check_data import MOST_LAUNCHES, require_memory, tolerance
+from costmodel.programs.check_data import MAX_LAUNCHES, require_memory, tolerance
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import RecordedTask
 
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
-REPLAY_BYTES = {"cuda": 256 << 20, "cpu": 8 << 20}  # small buffers get more launches in a replay
 TAKEN_NAMES = ("linear", "conv2d", "mma", "wgmma", "simt", "outer", "dot")
 
 Rule = Callable[[SimpleNamespace], Any]  # sees the knobs and the sizes as attributes
@@ -135,7 +135,7 @@ class CustomKernel:
     def check_data(self, task: "CustomTask", device: Device) -> CheckData:
         arrays = [parameter for parameter in task.signature if parameter.role != "scalar"]
         size_bytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
-        launches = max(1, min(MOST_LAUNCHES, REPLAY_BYTES[device.kind] // size_bytes))
+        launches = max(1, min(MAX_LAUNCHES, backend_of(device).replay_sizing.custom_kernel_bytes // size_bytes))
         require_memory(task.name, size_bytes * (3 + launches))
         arguments = task.draw_arguments()
         given = [a.initial if isinstance(a, InOut) else a for a in arguments if not isinstance(a, Output)]

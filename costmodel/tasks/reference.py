@@ -1,9 +1,10 @@
 """A formula's result by NumPy, one statement at a time. It shares no code with the generated kernels."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -23,93 +24,149 @@ from costmodel.tasks.formula import (
 )
 from costmodel.tasks.functions import FUNCTIONS, REDUCTIONS
 
-LARGEST_BLOCK = 1 << 22  # values; a reduction over more is taken in halves
+MAX_BLOCK_VALUES = 1 << 22  # a reduction whose terms would take a larger array is done in blocks
 
 Axes = tuple[Index, ...]
-Disturbance = Callable[[np.ndarray, int], np.ndarray]  # of some values, each a sum of so many terms
 
 
-def evaluate(formula: Formula, inputs: Sequence[np.ndarray], disturb: Disturbance | None = None) -> np.ndarray:
-    """In float64. `disturb` is applied to every computed value, to learn how much rounding can matter."""
-    tensors = {name: np.asarray(array, np.float64) for (name, _), array in zip(formula.inputs, inputs, strict=True)}
+class RoundingNoise(Protocol):
+    """Disturbs values as a kernel's rounding might, to learn how much that can matter."""
+
+    def on_result(self, values: np.ndarray, terms: int) -> np.ndarray:
+        """For computed values, each a sum of so many terms."""
+
+    def on_operand(self, values: np.ndarray) -> np.ndarray:
+        """For the factors of a sum, which a GEMM may round to the task's dtype."""
+
+
+def evaluate(
+    formula: Formula,
+    inputs: Sequence[np.ndarray],
+    precision: type[np.floating] = np.float64,
+    noise: RoundingNoise | None = None,
+) -> np.ndarray:
+    """The formula's output, as a new C-ordered array that was computed in `precision`."""
+    input_names = [name for name, _ in formula.inputs]
+    tensors = {name: np.asarray(array, precision) for name, array in zip(input_names, inputs, strict=True)}
+    evaluator = _Evaluator(tensors, frozenset(input_names), precision, noise)
     with np.errstate(all="ignore"):
         for statement in formula.statements:
-            result = _Evaluator(tensors, disturb).value(statement.value, statement.indices)
-            tensors[statement.name] = np.array(np.broadcast_to(result, statement.shape))
+            result = evaluator.value(statement.value, statement.indices)
+            # A load gives a read-only view of another tensor.
+            if result.shape != statement.shape or not result.flags.writeable or not result.flags.c_contiguous:
+                result = np.array(np.broadcast_to(result, statement.shape), order="C")
+            tensors[statement.name] = result
     return tensors[formula.output.name]
 
 
+@dataclass(frozen=True)
 class _Evaluator:
     """Each array has an axis for every index in scope, of size 1 where it does not vary."""
 
-    def __init__(self, tensors: Mapping[str, np.ndarray], disturb: Disturbance | None) -> None:
-        self._tensors, self._disturb = tensors, disturb
+    tensors: Mapping[str, np.ndarray]
+    input_names: frozenset[str]
+    precision: type[np.floating]
+    noise: RoundingNoise | None
 
     def value(self, value: Value, axes: Axes) -> np.ndarray:
         terms = 1
         match value:
             case Constant(number):
-                return np.full((1,) * len(axes), number)
+                return np.full((1,) * len(axes), number, self.precision)
             case Position(where):
-                return _positions(where, axes).astype(np.float64)
+                return _positions(where, axes).astype(self.precision)
             case Load():
                 return self._load(value, axes)
             case Call(function, arguments):
-                result = np.asarray(FUNCTIONS[function].meaning(*(self.value(a, axes) for a in arguments)))
+                result = FUNCTIONS[function].meaning(*(self.value(argument, axes) for argument in arguments))
             case Reduce("max" | "min"):
-                return self._reduce(value, axes)
+                return np.asarray(self._reduce(value, axes))
             case Reduce(kind, indices):
                 terms = volume(indices)
-                result = np.asarray(self._reduce(value, axes) / (terms if kind == "mean" else 1))
+                result = self._reduce(value, axes)
+                if kind == "mean":
+                    result = result / terms
         # Arithmetic on indices, as in a mask, is exact.
-        return np.asarray(
-            self._disturb(result, terms) if self._disturb and (value.depth or own_loads(value)) else result
-        )
+        if self.noise and (value.depth or own_loads(value)):
+            result = self.noise.on_result(np.asarray(result), terms)
+        return np.asarray(result)
 
-    def _load(self, load: Load, axes: Axes) -> np.ndarray:
-        array = self._tensors[load.tensor]
-        margins = [
-            (max(0, -s.lowest), max(0, s.highest + 1 - n)) for s, n in zip(load.subscripts, array.shape, strict=True)
-        ]
-        padded = np.pad(array, margins) if np.any(margins) else array
-        corner: list[Any] = [
-            slice(s.constant + low, None) for s, (low, _) in zip(load.subscripts, margins, strict=True)
-        ]
-        start = padded[(*corner, ...)]
+    def _load(self, load: Load, axes: Axes, fill: float = 0.0) -> np.ndarray:
+        """A strided view of the part of the tensor that the load reaches, with `fill` around it if need be."""
+        tensor = self.tensors[load.tensor]
+        inside = tensor[*(slice(max(0, s.lowest), max(0, s.highest + 1)) for s in load.subscripts), ...]
+        spans = tuple(subscript.highest + 1 - subscript.lowest for subscript in load.subscripts)
+        reached = inside
+        if inside.shape != spans:
+            reached = np.full(spans, fill, tensor.dtype)
+            starts = [max(0, -subscript.lowest) for subscript in load.subscripts]
+            reached[*(slice(start, start + size) for start, size in zip(starts, inside.shape, strict=True))] = inside
+        origin = reached[*(slice(s.constant - s.lowest, None) for s in load.subscripts), ...]
         strides = [
-            sum(s.factor(index) * step for s, step in zip(load.subscripts, padded.strides, strict=True))
+            sum(
+                subscript.factor(index) * step for subscript, step in zip(load.subscripts, reached.strides, strict=True)
+            )
             for index in axes
         ]
         shape = [index.extent if index in load.free else 1 for index in axes]
-        return np.lib.stride_tricks.as_strided(start, shape, strides, writeable=False)
+        return np.lib.stride_tricks.as_strided(origin, shape, strides, writeable=False)
 
     def _reduce(self, node: Reduce, axes: Axes) -> np.ndarray:
-        inner, own = (*axes, *node.indices), tuple(range(len(axes), len(axes) + len(node.indices)))
+        is_sum = node.kind in ("sum", "mean")
+        parts = list(factors(node.body)) if is_sum else [node.body]
+        largest = max(self._temporaries(parts), key=volume, default=frozenset[Index]())
+        if volume(largest) > MAX_BLOCK_VALUES:
+            return self._reduce_in_blocks(node, axes, largest)
+        inner = (*axes, *node.indices)
+        reduced_axes = tuple(range(len(axes), len(inner)))
+        if is_sum:
+            total = self._sum(parts, inner, reduced_axes)
+            repeats = volume(set(node.indices) - node.body.free)
+            return total if repeats == 1 else total * repeats
         combine, identity = REDUCTIONS[node.kind]
-        parts = list(factors(node.body)) if combine is np.add else [node.body]
-        if max(volume(part.free) for part in parts) > LARGEST_BLOCK or (
-            len(parts) > 2 and volume(node.body.free) > LARGEST_BLOCK
-        ):
-            return self._in_halves(node, axes)
-        arrays = [self.value(part, inner) for part in parts]
-        if combine is np.add:
-            unused = volume(set(node.indices) - node.body.free)
-            return _contracted(reduce(np.multiply, arrays[:-1], np.ones((1,) * len(inner))), arrays[-1], own) * unused
-        terms = arrays[0]
+        if isinstance(node.body, Load):
+            return combine.reduce(self._load(node.body, inner, fill=identity), reduced_axes)
+        terms = self.value(node.body, inner)
         for load in own_loads(node.body):
-            for where, size in overhangs(load, self._tensors[load.tensor].shape):
-                terms = np.where(((at := _positions(where, inner)) >= 0) & (at < size), terms, identity)
-        return combine.reduce(terms, own)
+            for where, size in overhangs(load, self.tensors[load.tensor].shape):
+                positions = _positions(where, inner)
+                terms = np.where((positions >= 0) & (positions < size), terms, identity)
+        return combine.reduce(terms, reduced_axes)
 
-    def _in_halves(self, node: Reduce, axes: Axes) -> np.ndarray:
-        index = max(node.body.free, key=lambda index: (index in axes and index.extent > 1, index.extent, index.name))
-        middle, halves = index.extent // 2, []
-        for first, count in ((0, middle), (middle, index.extent - middle)):
-            half = Index(index.name, count)
-            indices, outer = (tuple(half if i == index else i for i in group) for group in (node.indices, axes))
-            body = substituted(node.body, {index: plain(half).shifted(first)})
-            halves.append(self._reduce(Reduce(node.kind, indices, body), outer))
-        return np.concatenate(halves, axes.index(index)) if index in axes else REDUCTIONS[node.kind].combine(*halves)
+    def _temporaries(self, parts: Sequence[Value]) -> list[frozenset[Index]]:
+        """The indices of each array that a reduction may have to make. A load that is no window needs none."""
+        temporaries = [
+            part.free
+            for part in parts
+            if not isinstance(part, Load) or volume(part.free) > self.tensors[part.tensor].size
+        ]
+        if len(parts) > 2:
+            temporaries.append(frozenset[Index]().union(*(part.free for part in parts[:-1])))
+        return temporaries
+
+    def _sum(self, parts: Sequence[Value], axes: Axes, reduced_axes: tuple[int, ...]) -> np.ndarray:
+        arrays = []
+        for part in parts:
+            array = self.value(part, axes)
+            is_exact_operand = len(parts) <= 2 and isinstance(part, Load) and part.tensor in self.input_names
+            arrays.append(self.noise.on_operand(array) if self.noise and not is_exact_operand else array)
+        if len(arrays) == 1:
+            return arrays[0].sum(reduced_axes)
+        return _contracted(reduce(np.multiply, arrays[:-1]), arrays[-1], reduced_axes)
+
+    def _reduce_in_blocks(self, node: Reduce, axes: Axes, too_large: frozenset[Index]) -> np.ndarray:
+        """Divides one index of the array that is too large: its outermost of the result, or else its longest."""
+        outer = [index for index in axes if index in too_large and index.extent > 1]
+        index = outer[0] if outer else max(too_large, key=lambda index: (index.extent, index.name))
+        step = max(1, index.extent * MAX_BLOCK_VALUES // volume(too_large))
+        blocks = []
+        for start in range(0, index.extent, step):
+            short = Index(index.name, min(step, index.extent - start))
+            indices = tuple(short if other == index else other for other in node.indices)
+            block_axes = tuple(short if other == index else other for other in axes)
+            body = substituted(node.body, {index: plain(short).shifted(start)})
+            blocks.append(self._reduce(Reduce(node.kind, indices, body), block_axes))
+        return np.concatenate(blocks, axes.index(index)) if outer else reduce(REDUCTIONS[node.kind].combine, blocks)
 
 
 def _positions(where: Affine, axes: Axes) -> np.ndarray:
@@ -119,11 +176,27 @@ def _positions(where: Affine, axes: Axes) -> np.ndarray:
 
 def _contracted(a: np.ndarray, b: np.ndarray, summed: tuple[int, ...]) -> np.ndarray:
     """The sum of a * b over the last axes, as a batched matrix product."""
-    a, b = (x.sum(tuple(n for n in summed if other.shape[n] == 1), keepdims=True) for x, other in ((a, b), (b, a)))
+    a = _summed_alone(a, b, summed)
+    b = _summed_alone(b, a, summed)
+    shape = np.broadcast_shapes(a.shape, b.shape)
     kept = range(a.ndim - len(summed))
-    rows, columns = [n for n in kept if b.shape[n] == 1], [n for n in kept if a.shape[n] == 1 < b.shape[n]]
-    batch, shape = [n for n in kept if n not in rows + columns], np.broadcast_shapes(a.shape, b.shape)
-    count, terms = math.prod(shape[n] for n in batch), math.prod(shape[n] for n in summed)
-    left, right = (x.transpose(*batch, *rows, *columns, *summed).reshape(count, -1, terms) for x in (a, b))
+    rows = [axis for axis in kept if b.shape[axis] == 1]
+    columns = [axis for axis in kept if a.shape[axis] == 1 < b.shape[axis]]
+    batch = [axis for axis in kept if axis not in rows + columns]
+    if batch and batch[-1] == kept[-1]:
+        # As in a depthwise convolution: BLAS would need both operands transposed, and then reuse nothing.
+        every_axis = list(range(a.ndim))
+        return np.einsum(a, every_axis, b, every_axis, list(kept))
     order = batch + rows + columns
-    return (left @ right.transpose(0, 2, 1)).reshape([shape[n] for n in order]).transpose(np.argsort(order).tolist())
+    batches = math.prod(shape[axis] for axis in batch)
+    terms = math.prod(shape[axis] for axis in summed)
+    left = a.transpose(*order, *summed).reshape(batches, -1, terms)
+    right = b.transpose(*order, *summed).reshape(batches, -1, terms)
+    result = (left @ right.transpose(0, 2, 1)).reshape([shape[axis] for axis in order])
+    return result.transpose(np.argsort(order).tolist())
+
+
+def _summed_alone(array: np.ndarray, other: np.ndarray, summed: tuple[int, ...]) -> np.ndarray:
+    """Sums the array along the axes that the other factor does not vary with."""
+    own_axes = tuple(axis for axis in summed if other.shape[axis] == 1 < array.shape[axis])
+    return array.sum(own_axes, keepdims=True) if own_axes else array

@@ -53,7 +53,7 @@ def _measured(name: str, device: Device) -> dict[str, float]:
         with open_runner(name, Settings(cache=cache)) as runner:
             return Tuner(Budget(TRIALS), SearchConfig(model="analytic"), reuse=False).tune(task, runner).latency_us
 
-    side, dtype = SIDE[device.kind], catalog.DEFAULT_DTYPE[device.kind]
+    side, dtype = SIDE[device.kind], catalog.default_dtype(device)
     square, stream = Linear(m=side, n=side, k=side, dtype="float32"), Linear(m=1, n=ROW, k=ROW, dtype=dtype)
     far = replace(stream, n=STREAMED_VALUES[device.kind] // ROW)
     l2_bytes = device.l2_bytes * (device.units if device.kind == "cpu" else 1)

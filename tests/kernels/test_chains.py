@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import costmodel
-from collectors.check_data import Buffer, CheckData, dtype_of
+from collectors.check_data import Buffer, CheckData, dtype_of, relative_error
 from collectors.collector import Collector
 from costmodel.backends.registry import FAMILIES
 from costmodel.data.groups import load_groups
@@ -80,3 +80,25 @@ def test_stale_chains_are_left_out_of_training(tmp_path):
     with pytest.warns(UserWarning, match="1 rows are of another version"):
         (group,) = load_groups(tmp_path)
     assert group.schedules == [current]
+
+
+def attention_with_rounding(q, k, v, scores_dtype):
+    """As a kernel computes it, in float32 and one term after another, but with the scores stored in some dtype."""
+    dtype = q.dtype
+    q, k, v = (array.astype(np.float32) for array in (q, k, v))
+    scores = sum(q[..., :, None, d] * k[..., None, :, d] for d in range(q.shape[-1]))
+    with np.errstate(all="ignore"):
+        scores = scores.astype(scores_dtype).astype(np.float32) * np.float32(q.shape[-1] ** -0.5)
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        weights = (weights / weights.sum(-1, keepdims=True)).astype(dtype).astype(np.float32)
+    return (weights @ v).astype(dtype).astype(np.float32)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", [ATTENTION, "attention-b1-h4-1x300x128", "attention-b2-h2-50x50x80"])
+def test_the_check_tells_16_bit_scores_from_float32_ones(name, dtype):
+    data = catalog.check_data(costmodel.task(name, dtype), H100)
+    *inputs, output = data.buffers
+    q, k, v = (buffer.initial for buffer in inputs)
+    assert relative_error(attention_with_rounding(q, k, v, np.float32), output) < data.tolerance / 2
+    assert relative_error(attention_with_rounding(q, k, v, q.dtype), output) > data.tolerance * 2

@@ -40,9 +40,9 @@ def images(function):
         ("attention-b2-h3-4x6x5-causal", lambda *qkv: functional.scaled_dot_product_attention(*qkv, is_causal=True)),
     ],
 )
-@pytest.mark.parametrize("block", [reference.LARGEST_BLOCK, 16])
+@pytest.mark.parametrize("block", [reference.MAX_BLOCK_VALUES, 16])
 def test_a_named_operator_means_what_pytorch_does(name, meaning, block, monkeypatch):
-    monkeypatch.setattr(reference, "LARGEST_BLOCK", block)
+    monkeypatch.setattr(reference, "MAX_BLOCK_VALUES", block)
     task = costmodel.task(name)
     inputs = list(map(np.random.default_rng(0).standard_normal, task.input_shapes.values()))
     assert task.name == name

@@ -50,7 +50,7 @@ class Access:
     def run(self) -> int:
         return self.along[-1].extent
 
-    @property
+    @cached_property
     def in_memory(self) -> Load | None:
         """Its load, if it is stored as it is with its vectors contiguous. It may have zeros around it."""
         value = self.values[0]
@@ -101,7 +101,17 @@ class Operand:
 
     def is_matrix(self, transposed: bool = False) -> bool:
         """Whether it is one dense array from the tensor's start: [rows, K], or [K, rows] if `transposed`."""
-        order = (*self.summed, *self.own) if transposed else (*self.own, *self.summed)
+        return self._is_transposed_matrix if transposed else self._is_row_major_matrix
+
+    @cached_property
+    def _is_row_major_matrix(self) -> bool:
+        return self._is_dense((*self.own, *self.summed))
+
+    @cached_property
+    def _is_transposed_matrix(self) -> bool:
+        return self._is_dense((*self.summed, *self.own))
+
+    def _is_dense(self, order: Group) -> bool:
         return isinstance(self.value, Load) and _same(self.value.subscripts[0], row_major(order))
 
 
@@ -112,11 +122,11 @@ class Contraction:
     epilogue: Value  # of `SUMS`
     place: Load  # of the output
 
-    @property
+    @cached_property
     def batches(self) -> int:
         return volume(self.x.batch)
 
-    @property
+    @cached_property
     def mnk(self) -> tuple[int, int, int]:
         return volume(self.x.own), volume(self.w.own), volume(self.x.summed)
 
@@ -124,7 +134,7 @@ class Contraction:
     def finish(self) -> Access:
         return Access.of([self.epilogue, self.place], self.x.batch, self.x.own, self.w.own)
 
-    @property
+    @cached_property
     def stores_matrix(self) -> bool:
         return _same(self.place.subscripts[0], row_major((*self.x.own, *self.w.own)))
 
