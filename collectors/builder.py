@@ -15,7 +15,7 @@ from collectors.child import Child, ChildDied
 from collectors.errors import DeviceError
 from collectors.files import cache_folder, replacing, write_text
 from collectors.measurement import BuildReport, Measurement, Status
-from collectors.program import Launch, Program, Source
+from collectors.program import Launch, Program, Scratch, Source
 from collectors.progress import Progress, silent
 
 START_LIMIT_S = 120
@@ -34,6 +34,10 @@ class Executable:
     """A built program."""
 
     steps: tuple[tuple[Binary, Launch], ...]
+
+    @property
+    def scratch(self) -> list[Scratch]:
+        return list(dict.fromkeys(need for _, launch in self.steps for need in launch.scratch))
 
     @property
     def report(self) -> BuildReport:

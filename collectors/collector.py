@@ -5,27 +5,21 @@ from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
-from collectors.bench import MOST_REPLAYS
+from collectors.bench import MAX_REPLAYS
 from collectors.builder import START_LIMIT_S, Builder, Executable
 from collectors.check_data import CheckData
 from collectors.child import Child, ChildDied
-from collectors.device import Device, Target
+from collectors.device import Target
 from collectors.errors import DeviceError, TooLarge
 from collectors.files import locked
 from collectors.measurement import CacheMode, Measurement, Status
-from collectors.program import Program, Source
+from collectors.platforms import platform_of
+from collectors.program import Program
 from collectors.progress import Progress, silent
 from collectors.worker import Load, Start
 
-# A GPU is kept fed. On a CPU the parent's own work would disturb the timing, so the two take turns.
-IN_FLIGHT = {"cuda": 8, "cpu": 1}
-WORKER_ENVIRONMENT = {
-    "cuda": {"OPENBLAS_NUM_THREADS": "1"},
-    "cpu": {"OPENBLAS_NUM_THREADS": "1", "OMP_PROC_BIND": "true", "OMP_DYNAMIC": "false"},
-}
 PATIENCE = 4  # how much slower than the checked launch the timed ones may be
 CHECK_BYTES_PER_S = 100e6  # checking and restoring outputs is not the program's time
 
@@ -37,20 +31,13 @@ class Settings:
     cache: CacheMode = CacheMode.COLD
 
 
-def harness_source(device: Device) -> Source:
-    """The timer's own native code."""
-    folder = Path(__file__).parent
-    if device.kind == "cpu":
-        return Source("c", (folder / "cpu/harness.c").read_text())
-    return Source("cuda", (folder / "cuda/harness.cu").read_text(), (f"-arch={device.arch}",))
-
-
 class Collector:
     def __init__(self, target: Target, settings: Settings | None = None) -> None:
         self.target, self.settings = target, settings or Settings()
         self._builder = Builder(self.settings.build_limit_s)
         self.seconds: defaultdict[str, float] = defaultdict(float)  # wall time by phase
-        self._harness = Builder().require(harness_source(target.device))
+        self.platform = platform_of(target.device)
+        self._harness = Builder().require(self.platform.harness(target.device))
         self._worker: Child | None = None
         self._loaded: CheckData | None = None
         self._unused = False  # the worker has run no program yet
@@ -95,7 +82,7 @@ class Collector:
     @contextmanager
     def host_work(self) -> Iterator[None]:
         """Wraps heavy work on the host, which would disturb another job's timings if the host is the device."""
-        if self.target.device.kind == "cpu":
+        if self.platform.is_host:
             with self.exclusive():
                 yield
         else:
@@ -123,7 +110,7 @@ class Collector:
         doubt: str | None = None
         while done < len(programs):
             worker = self._worker_with(data)
-            while sent < min(len(programs), done + IN_FLIGHT[self.target.device.kind]):
+            while sent < min(len(programs), done + self.platform.programs_in_flight):
                 worker.send(programs[sent])
                 sent += 1
             with self.phase("measuring"):
@@ -149,7 +136,7 @@ class Collector:
         try:
             answer = worker.receive(launch_s)
             if isinstance(answer, float):  # what the checked launch took, from which the timed ones get their limit
-                answer = worker.receive(launch_s + PATIENCE * answer * (data.launches + 1) * MOST_REPLAYS)
+                answer = worker.receive(launch_s + PATIENCE * answer * (data.launches + 1) * MAX_REPLAYS)
         except TimeoutError:
             return Measurement(status=Status.RUN_TIMEOUT, message=f"a launch took more than {limit_s:g} s")
         except ChildDied as death:
@@ -166,7 +153,7 @@ class Collector:
                 except (ChildDied, TimeoutError):  # of damage that an earlier program did
                     self.close()
             try:
-                self._worker = Child("collectors.worker", WORKER_ENVIRONMENT[self.target.device.kind])
+                self._worker = Child("collectors.worker", self.platform.worker_environment)
                 self._unused = True
                 self._worker.send(Start(self.target, self._harness, self._usual_probe_us))
                 self._usual_probe_us = self._worker.receive(START_LIMIT_S)

@@ -22,7 +22,6 @@ from collectors.progress import Progress, silent
 from collectors.records import ProgramId, measured_columns, shared_columns
 from collectors.shards import FLUSH_S, ShardWriter, opened_for_writing
 
-PROGRAMS_PER_TURN = {"cuda": 1024, "cpu": 32}  # other jobs can take the device between turns
 STOP_LIMIT_S = 2
 
 Result = TypeVar("Result")
@@ -117,7 +116,7 @@ class Job:
             return work
 
         # While a GPU measures, the host computes the next task's reference. A CPU has no core to spare for that.
-        ahead = _in_background(prepare) if device.kind == "cuda" else None
+        ahead = None if collector.platform.is_host else _in_background(prepare)
         while True:
             with collector.phase("preparing"):
                 work = ahead.result() if ahead else prepare()
@@ -137,7 +136,7 @@ class Job:
             warnings.warn(f"{self.folder} will mix rows made with {other} and with {toolchain}", stacklevel=1)
         collector.build(programs, self._advance)
         shared = shared_columns(assignment.labels, work.data, target, self.settings.cache, work.claim.repeat)
-        turn = PROGRAMS_PER_TURN[target.device.kind]
+        turn = collector.platform.programs_per_turn
         for first in range(0, len(programs), turn):
             with closing(collector.measure(work.data, programs[first : first + turn])) as results:
                 for index, result in enumerate(results, first):

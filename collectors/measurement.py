@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
+POWER_CAP = "power_cap"  # among the reasons why a clock is throttled
+
 
 class Status(StrEnum):
     OK = auto()

@@ -60,6 +60,7 @@ class Launch:
     block: tuple[int, ...] = (1,)
     shared_bytes: int = 0
     persistent: bool = False  # launch no more blocks than fit on the device at once
+    dependent: bool = False  # a programmatic dependent launch: it may start before the kernel ahead of it has ended
     once: bool = False  # it reads only what never changes, so it runs before the timed launches and not among them
 
     @property

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from collectors.check_data import CheckData
 from collectors.device import Target
 from collectors.measurement import CacheMode, Measurement
-
-TIMING_METHOD = {"cuda": "cuda-graph", "cpu": "native-loop"}
+from collectors.platforms import platform_of
 
 
 class ProgramId(NamedTuple):
@@ -36,7 +35,7 @@ def shared_columns(
         "driver": target.driver,
         "cache": cache.value,
         "repeat": repeat,
-        "timing": TIMING_METHOD[target.device.kind],
+        "timing": platform_of(target.device).timing_method,
         "launches": data.launches,
         "clearing_timed": False if any(buffer.updated for buffer in data.buffers) else None,
     }

@@ -5,11 +5,12 @@ import resource
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from collectors.bench import BUSY_RATIO, Bench, Probe, measure
+from collectors.bench import Probe, measure
 from collectors.builder import Binary
 from collectors.check_data import CheckData
 from collectors.device import Target
 from collectors.measurement import CacheMode, Measurement, Status
+from collectors.platforms import platform_of
 
 CALIBRATION_PROBES = 33
 
@@ -31,9 +32,11 @@ def serve(connection: Connection) -> None:
     """Answers `Start` with the probe's usual time, `Load` with None or a reason, and a program with a measurement."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are routine here
     start: Start = connection.recv()
-    bench = _open_bench(start)
+    device = start.target.device
+    platform = platform_of(device)
+    bench = platform.open_bench(start.target, start.harness)
     first_us = [bench.probe_us() for _ in range(CALIBRATION_PROBES)]
-    probe = Probe(BUSY_RATIO[start.target.device.kind], first_us, start.usual_probe_us)
+    probe = Probe(platform.busy_ratio, first_us, start.usual_probe_us, device.clock_mhz)
     connection.send(probe.usual_us)
     tolerance: float | None = None  # None after a failure: the buffers are in doubt, so queued programs are dropped
     while True:
@@ -55,13 +58,3 @@ def serve(connection: Connection) -> None:
             connection.send(result)
             if result.status is not Status.OK:
                 tolerance = None
-
-
-def _open_bench(start: Start) -> Bench:
-    if start.target.device.kind == "cpu":
-        from collectors.cpu.bench import CpuBench
-
-        return CpuBench(start.target, start.harness)
-    from collectors.cuda.bench import CudaBench
-
-    return CudaBench(start.target, start.harness)

@@ -1,3 +1,5 @@
+import ctypes
+import hashlib
 import os
 import shutil
 import subprocess
@@ -9,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from collectors.builder import Builder
 from collectors.collector import Collector
-from collectors.files import write_text
+from collectors.files import cache_folder, write_text
 from collectors.targets import find_targets
 
 settings.register_profile(
@@ -65,14 +67,17 @@ def emulation(monkeypatch):
         built = build(*arguments)
         for source, binary in built.items():
             assert hasattr(binary, "path"), binary.message
-            write_text(Path(binary.path).with_suffix(".cu"), source.text)
+            name = hashlib.sha256(Path(binary.path).read_bytes()).hexdigest()
+            write_text(cache_folder() / "emulated" / f"{name}.cu", source.text)
         return built
 
     monkeypatch.setattr(Builder, "build", build_and_keep_sources)
-    users = ("cupy", "collectors.cuda.launcher", "collectors.cuda.memory", "costmodel.backends.cuda.caller")
+    users = ["cupy", "costmodel.backends.cuda.caller", "costmodel.backends.cuda.memory"]
+    users += [f"collectors.cuda.{name}" for name in ("bench", "capture", "function", "launcher", "memory", "timer")]
     real = {name: sys.modules.pop(name) for name in users if name in sys.modules}
     import cupy
 
+    monkeypatch.setitem(vars(ctypes.cdll), "libcuda.so.1", cupy.LIBCUDA)
     for name, encoder in cupy.ENCODERS.items():
         monkeypatch.setattr(cupy.driver, name, encoder)
     yield

@@ -72,7 +72,7 @@ class CpuBench:
     def probe_us(self) -> float:
         return float(self._harness.probe_us(self._threads))
 
-    def clocks(self) -> None:
+    def clocks(self, *, fresh: bool = False) -> None:
         return None
 
     def _replay(self) -> Replay:

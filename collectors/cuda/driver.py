@@ -21,9 +21,15 @@ def partition(ordinal: int, sms: int) -> Any:
     return parts[:1]
 
 
-def confined_stream(ordinal: int, sms: int) -> int:
+class ConfinedStream:
     """A stream whose kernels run on a partition. Its green context lives as long as the process."""
-    description = ok(cu.cuDevResourceGenerateDesc(partition(ordinal, sms), 1))
-    flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
-    context = ok(cu.cuGreenCtxCreate(description, ok(cu.cuDeviceGet(ordinal)), flags))
-    return int(ok(cu.cuGreenCtxStreamCreate(context, cu.CUstream_flags.CU_STREAM_NON_BLOCKING, 0)))
+
+    def __init__(self, ordinal: int, sms: int) -> None:
+        description = ok(cu.cuDevResourceGenerateDesc(partition(ordinal, sms), 1))
+        flags = cu.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+        context = ok(cu.cuGreenCtxCreate(description, ok(cu.cuDeviceGet(ordinal)), flags))
+        self._handle = int(ok(cu.cuGreenCtxStreamCreate(context, cu.CUstream_flags.CU_STREAM_NON_BLOCKING, 0)))
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        """The CUDA stream protocol: its version, and the stream."""
+        return 0, self._handle

@@ -1,80 +1,64 @@
-"""Launches a compiled CUDA program through CuPy."""
+"""Launches one step of a built CUDA program."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from pathlib import Path
 
 import cupy as cp
-import numpy as np
 
 from collectors.bench import LaunchError
 from collectors.builder import Binary
+from collectors.cuda.function import Function, address_argument
 from collectors.cuda.tensor_map import encode_tensor_map
 from collectors.device import Target
 from collectors.program import Argument, Launch, Pointer, Scratch, TensorMap, Value
 
 CUDA_ERRORS = (cp.cuda.driver.CUDADriverError, cp.cuda.runtime.CUDARuntimeError)
+MAX_LOADED_FUNCTIONS = 16384
+MAX_CACHED_TENSOR_MAPS = 4096
 
 
 class CudaLauncher:
-    """Must be made and used with the target's GPU as the current device."""
-
     def __init__(self, binary: Binary, launch: Launch, target: Target) -> None:
-        self._launch, self._grid = launch, launch.grid
+        self._launch = launch
+        self._ordinal = target.ordinal
         try:
-            self._function, self.resident_blocks = _load(
-                binary.path, binary.entry, int(np.prod(launch.block)), launch.shared_bytes, target.ordinal
-            )
+            self._function = load_function(binary.path, binary.entry, launch.block, launch.shared_bytes, target.ordinal)
         except CUDA_ERRORS as error:
             raise LaunchError(str(error)) from None
+        self.resident_blocks = self._function.resident_blocks
+        self._grid = launch.grid
         if launch.persistent:
             self._grid = (min(launch.grid[0], self.resident_blocks * target.device.units),)
 
-    def bind(self, addresses: Sequence[int], scratch: Callable[[Scratch], int], stream: Any) -> Callable[[], None]:
-        """A launch on these buffers that allocates nothing, so that it can be captured in a graph."""
-        launch = self._launch
+    def bind(self, addresses: Sequence[int], scratch: Callable[[Scratch], int], stream: int) -> Callable[[], None]:
         try:
-            arguments = tuple(_resolve(argument, addresses, scratch) for argument in launch.arguments)
+            arguments = [self._pack(argument, addresses, scratch) for argument in self._launch.arguments]
         except ValueError as error:
             raise LaunchError(str(error)) from None
+        return self._function.bind(self._grid, arguments, stream, dependent=self._launch.dependent)
 
-        def start() -> None:
-            try:
-                self._function(self._grid, launch.block, arguments, launch.shared_bytes, stream)
-            except CUDA_ERRORS as error:
-                raise LaunchError(str(error)) from None
-
-        return start
-
-
-@lru_cache(maxsize=4096)
-def _load(path: str, entry: str, threads: int, shared_bytes: int, ordinal: int) -> tuple[Any, int]:
-    """Keyed by the ordinal too, because a module belongs to the device that was current when it was loaded."""
-    function = cp.RawModule(path=path).get_function(entry)
-    if shared_bytes > function.max_dynamic_shared_size_bytes:
-        function.max_dynamic_shared_size_bytes = shared_bytes
-    resident = cp.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(function.kernel.ptr, threads, shared_bytes)
-    return function.kernel, resident
+    def _pack(self, argument: Argument, addresses: Sequence[int], scratch: Callable[[Scratch], int]) -> bytes:
+        match argument:
+            case Pointer(buffer):
+                return address_argument(addresses[buffer])
+            case Scratch():
+                return address_argument(scratch(argument))
+            case Value(raw):
+                return raw
+            case TensorMap(buffer):
+                address = scratch(buffer) if isinstance(buffer, Scratch) else addresses[buffer]
+                return _tensor_map(argument, address, self._ordinal)
 
 
-def _resolve(argument: Argument, addresses: Sequence[int], scratch: Callable[[Scratch], int]) -> Any:
-    match argument:
-        case Pointer(buffer):
-            return np.uint64(addresses[buffer])
-        case Scratch():
-            return np.uint64(scratch(argument))
-        case Value(raw):
-            return _by_value(raw)
-        case TensorMap(buffer):
-            return _tensor_map(argument, scratch(buffer) if isinstance(buffer, Scratch) else addresses[buffer])
+@lru_cache(MAX_LOADED_FUNCTIONS)
+def load_function(path: str, entry: str, block: tuple[int, ...], shared_bytes: int, ordinal: int) -> Function:
+    """A path in the compile cache names its contents, so it is a safe key."""
+    return Function(Path(path), entry, block, shared_bytes, ordinal)
 
 
-@lru_cache(maxsize=4096)
-def _tensor_map(view: TensorMap, address: int) -> np.ndarray:
-    return _by_value(encode_tensor_map(address, view.shape, view.width, view.rows, view.window))
-
-
-@lru_cache(maxsize=4096)
-def _by_value(raw: bytes) -> np.ndarray:
-    """CuPy passes a one-element array to a kernel by value."""
-    return np.frombuffer(raw, np.dtype([("raw", np.uint8, (len(raw),))])).copy()
+@lru_cache(MAX_CACHED_TENSOR_MAPS)
+def _tensor_map(view: TensorMap, address: int, ordinal: int) -> bytes:
+    with cp.cuda.Device(ordinal) as device:
+        device.use()  # the encoder needs a context, which a new thread lacks
+        return encode_tensor_map(address, view.shape, view.width, view.rows, view.window)

@@ -6,7 +6,10 @@ import cupy as cp
 import numpy as np
 
 from collectors.check_data import POISON_BYTE
+from collectors.cuda.function import address_argument
 from collectors.program import Scratch
+
+MIN_SCRATCH_BYTES = 16
 
 
 def upload(array: np.ndarray, stream: Any) -> Any:
@@ -21,20 +24,25 @@ def fill(memory: Any, byte: int, stream: Any) -> Any:
     return memory
 
 
+def pointer_to(memory: Any) -> bytes:
+    """As a kernel's argument."""
+    return address_argument(memory.data.ptr)
+
+
 class ScratchPool:
-    """The working memory of one stream. Two launches that may overlap need a pool each."""
+    """The working memory of the programs that are measured on one stream."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
-        self._memory: dict[str, Any] = {}
+        self._memory: dict[tuple[str, bool], Any] = {}
 
-    def address(self, scratch: Scratch) -> int:
-        memory = self._memory.get(scratch.name)
-        if memory is None or memory.nbytes < scratch.size_bytes:
-            memory = self._memory[scratch.name] = fill(cp.empty(max(scratch.size_bytes, 16), np.uint8), 0, self._stream)
-        return int(memory.data.ptr)
+    def reserve(self, need: Scratch) -> None:
+        """Makes room. What need not be zero is poisoned, so that an earlier program's result cannot pass a check."""
+        key = need.name, need.zeroed
+        if key not in self._memory or self._memory[key].nbytes < need.size_bytes:
+            self._memory[key] = fill(cp.empty(max(need.size_bytes, MIN_SCRATCH_BYTES), np.uint8), 0, self._stream)
+        if need.size_bytes and not need.zeroed:
+            self._memory[key].data.memset_async(POISON_BYTE["f"], need.size_bytes, self._stream)
 
-    def poison(self, scratch: Scratch) -> None:
-        """So that what an earlier program left there cannot make a wrong one look right."""
-        self.address(scratch)
-        fill(self._memory[scratch.name], POISON_BYTE["f"], self._stream)
+    def address(self, need: Scratch) -> int:
+        return int(self._memory[need.name, need.zeroed].data.ptr)

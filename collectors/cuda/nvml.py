@@ -3,11 +3,11 @@
 import time
 from contextlib import suppress
 
-from collectors.measurement import Clocks
+from collectors.measurement import POWER_CAP, Clocks
 
 # nvmlClocksEventReasons, less idling and clocks that an administrator has set.
 THROTTLE_REASONS = {
-    0x04: "power_cap",
+    0x04: POWER_CAP,
     0x08: "hardware_slowdown",
     0x20: "software_thermal",
     0x40: "hardware_thermal",
@@ -28,13 +28,15 @@ def driver_release() -> str | None:
 
 class ClockReader:
     def __init__(self, gpu_uuid: str) -> None:
-        self._uuid, self._available = gpu_uuid, driver_release() is not None
+        self._uuid = gpu_uuid
+        self._available = driver_release() is not None
         self._clocks: Clocks | None = None
         self._expires = 0.0
 
-    def read(self) -> Clocks | None:
-        if self._available and time.monotonic() > self._expires:
-            self._clocks, self._expires = self._query(), time.monotonic() + READING_LIFE_S
+    def read(self, *, fresh: bool = False) -> Clocks | None:
+        if self._available and (fresh or time.monotonic() > self._expires):
+            self._clocks = self._query()
+            self._expires = time.monotonic() + READING_LIFE_S
         return self._clocks
 
     def _query(self) -> Clocks | None:

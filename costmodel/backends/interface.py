@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from collectors.builder import Executable
 from collectors.device import Target
-from collectors.program import Launcher
+from collectors.program import Launcher, Source
 from costmodel.backends.rules import Rule
 from costmodel.backends.timing import Timer
 from costmodel.kernels.family import Family
@@ -75,6 +75,9 @@ class Backend(Protocol):
 
     def caller(self, executable: Executable, parameters: Sequence[Parameter], target: Target) -> Caller:
         """Runs a built program on a user's arrays, whose shapes and dtypes have been checked."""
+
+    def standalone_files(self, sources: Mapping[str, Source], steps: Sequence[Mapping[str, Any]]) -> dict[str, bytes]:
+        """What an exported kernel needs beside its sources, by file name. `steps` are those of its kernel.json."""
 
     def timer(self, target: Target) -> Timer:
         """Times calls made in this process. On a GPU they must queue their work on PyTorch's current stream."""

@@ -14,3 +14,10 @@ FAMILIES: dict[str, Family] = {family.name: family for backend in _ALL for famil
 
 def backend_of(device: Device) -> Backend:
     return BACKENDS[device.kind]
+
+
+def backend_of_language(language: str) -> Backend:
+    for backend in _ALL:
+        if backend.language == language:
+            return backend
+    raise ValueError(f"no back end compiles the language {language!r}")

@@ -12,10 +12,11 @@ import pytest
 from collectors.bench import Probe, Replay, measure, time_replays
 from collectors.builder import Builder
 from collectors.check_data import Buffer, CheckData
-from collectors.collector import Collector, harness_source
+from collectors.collector import Collector
 from collectors.cpu.bench import CpuBench
 from collectors.cuda.nvml import ClockReader
 from collectors.measurement import CacheMode, Clocks, Measurement, Status, pooled
+from collectors.platforms import platform_of
 from costmodel.programs import catalog
 from tests import support
 
@@ -29,7 +30,7 @@ def scripted(times, probes=(), clocks=None):
         select=lambda *_: None,
         launch_once=lambda: None,
         take_error=lambda: 0.0,
-        clocks=lambda: clocks,
+        clocks=lambda fresh=False: clocks,
     )
 
 
@@ -119,7 +120,7 @@ def test_a_rival_for_every_core_gets_the_row_flagged(collector, cpu):
 def test_only_cold_replays_empty_the_cache_and_change_tensors(cpu, cache, copies):
     data = np.zeros(1 << 20, np.float32)
     buffers = Buffer(dtype=data.dtype, initial=data), Buffer(dtype=data.dtype, expected=data)
-    bench = CpuBench(cpu, Builder().require(harness_source(cpu.device)))
+    bench = CpuBench(cpu, Builder().require(platform_of(cpu.device).harness(cpu.device)))
     bench.load(CheckData(buffers=buffers, tolerance=0, launches=4), cache)
     task = support.doubling([""])
     program = catalog.program(task, catalog.space(task, cpu.device)[0], cpu.device)

@@ -11,10 +11,11 @@ import pytest
 
 import costmodel
 from collectors.builder import Binary, Builder
-from collectors.collector import Collector, harness_source
+from collectors.collector import Collector
 from collectors.cuda import driver
 from collectors.cuda.describe import gpu_target
 from collectors.cuda.tensor_map import encode_tensor_map
+from collectors.platforms import platform_of
 from collectors.program import TensorMap
 from collectors.targets import find_targets
 from costmodel.data.replay import recorded_devices
@@ -54,7 +55,7 @@ def families(name, dtype, device):
 
 @pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.arch)
 def test_every_family_compiles_for_every_architecture(device):
-    sources = [harness_source(device)]
+    sources = [platform_of(device).harness(device)]
     names = ["linear-256x256x256", "conv2d-b1-14x14x64-o64-f3s1", "attention-b1-h2-64x64x64", "softmax-64x64"]
     picker = random.Random(device.arch)
     for name, dtype in zip(names, ("float16", "float32", "bfloat16", "float16"), strict=True):

@@ -1,5 +1,6 @@
 """The CUDA path from job to callable, with CuPy replaced by a stand-in that runs the source on the host."""
 
+import ctypes
 import random
 import runpy
 from dataclasses import replace
@@ -83,8 +84,10 @@ def split_kernel(collector):
 def test_each_stream_and_each_captured_graph_has_its_own_workspace(emulated, monkeypatch):
     import cupy
 
-    kernel, workspaces, call = split_kernel(emulated).kernel, [], cupy.Function.__call__
-    monkeypatch.setattr(cupy.Function, "__call__", lambda *given: (workspaces.append(given[3][3]), call(*given)))
+    launches, launch = [], cupy.launch_kernel
+    monkeypatch.setattr(cupy.LIBCUDA, "cuLaunchKernelEx", lambda *given: launches.append(given[2][3]) or launch(*given))
+    kernel = split_kernel(emulated).kernel
+    launches.clear()
     x, w = (cupy.ndarray(np.ones(shape, np.float32)) for shape in ((5, 100), (7, 100)))
     first, second = cupy.cuda.Stream(), cupy.cuda.Stream()
     for stream in (first, second, first):
@@ -94,6 +97,7 @@ def test_each_stream_and_each_captured_graph_has_its_own_workspace(emulated, mon
         first.begin_capture("relaxed")
         y = kernel(x, w)
         graph = first.end_capture()
+    workspaces = [ctypes.string_at(argument, 8) for argument in launches]
     assert workspaces[0] == workspaces[2] and len(set(workspaces)) == 3
     for value in (2, 3):
         with second:

@@ -1,11 +1,13 @@
 """The CPU back end: generated C with OpenMP."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from collectors.builder import Executable
 from collectors.cpu.launcher import CpuLauncher
 from collectors.device import Target
-from collectors.program import Launcher
+from collectors.program import Launcher, Source
 from costmodel.backends.cpu.caller import CpuCaller
 from costmodel.backends.cpu.dot import Dot
 from costmodel.backends.cpu.outer import Outer
@@ -51,6 +53,9 @@ class CpuBackend(Backend):
 
     def caller(self, executable: Executable, parameters: Sequence[Parameter], target: Target) -> Caller:
         return CpuCaller(executable, parameters).run
+
+    def standalone_files(self, sources: Mapping[str, Source], steps: Sequence[Mapping[str, Any]]) -> dict[str, bytes]:
+        return {"launcher.py": Path(__file__).with_name("standalone.py").read_bytes()}
 
     def timer(self, target: Target) -> Timer:
         return HostTimer()

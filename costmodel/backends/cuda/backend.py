@@ -2,11 +2,14 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from collectors.builder import Executable
+import collectors.cuda
+from collectors.builder import Builder, Executable
 from collectors.device import Target
-from collectors.program import Launcher
+from collectors.program import Launcher, Source
 from costmodel.backends.cuda.mma import Mma
 from costmodel.backends.cuda.nest import CudaNest
 from costmodel.backends.cuda.rows import CudaRows
@@ -60,6 +63,16 @@ class CudaBackend(Backend):
         from costmodel.backends.cuda.caller import CudaCaller
 
         return CudaCaller(executable, parameters, target).run
+
+    def standalone_files(self, sources: Mapping[str, Source], steps: Sequence[Mapping[str, Any]]) -> dict[str, bytes]:
+        support = ["function.py", "capture.py"]
+        if any(argument["kind"] == "TensorMap" for step in steps for argument in step["arguments"]):
+            support.append("tensor_map.py")
+        paths = {name: Path(collectors.cuda.__file__).with_name(name) for name in support}
+        paths["launcher.py"] = Path(__file__).with_name("standalone.py")
+        for name, source in sources.items():
+            paths[f"{Path(name).stem}.cubin"] = Path(Builder().require(source).path)
+        return {name: path.read_bytes() for name, path in paths.items()}
 
     def timer(self, target: Target) -> Timer:
         from costmodel.backends.cuda.timer import graph_timer

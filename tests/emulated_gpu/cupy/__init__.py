@@ -1,9 +1,11 @@
 """A stand-in for the part of CuPy that costmodel uses, which runs CUDA source on the host.
 
-It finds a cubin's source in a `.cu` file beside it. Its times mean nothing.
+It finds a cubin's source in the cache folder, by the cubin's hash. Its times mean nothing.
 """
 
 import ctypes
+import hashlib
+import itertools
 import re
 import subprocess
 import sys
@@ -11,13 +13,14 @@ from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from typing import ClassVar
 
 import numpy as np
 from cuda.bindings import driver
 from inline_ptx import for_host
 
 from collectors.cpu.memory import GuardedMemory
-from collectors.files import replacing
+from collectors.files import cache_folder, replacing
 
 # They change only timings, and would take long here.
 SKIPPED = ("evict", "probe", "hold")
@@ -76,6 +79,10 @@ def zeros(shape, dtype):
     return array
 
 
+def get_default_memory_pool():
+    return SimpleNamespace(free_all_blocks=lambda: None)
+
+
 def asarray(array):
     return array
 
@@ -83,7 +90,7 @@ def asarray(array):
 class Stream:
     """Work waits until someone synchronises, so a missing wait gives a wrong result here too."""
 
-    current, capturing, by_pointer = None, False, {}
+    current, capturing, relaxed, by_pointer = None, False, False, {}
 
     def __init__(self, non_blocking=False):
         self.ptr, self._queue, self._outer = len(Stream.by_pointer), [], []
@@ -93,7 +100,7 @@ class Stream:
         self._queue.append(work)
 
     def synchronize(self):
-        assert not Stream.capturing
+        assert not Stream.capturing or Stream.relaxed
         while self._queue:
             self._queue.pop(0)()
 
@@ -103,6 +110,7 @@ class Stream:
     def __enter__(self):
         self._outer.append(Stream.current)
         self.use()
+        return self
 
     def __exit__(self, *_):
         self._outer.pop().use()
@@ -131,37 +139,44 @@ class Event:
 
 
 class Function:
-    ptr = 0
+    by_pointer: ClassVar = {}
 
     def __init__(self, launch):
-        self._launch = launch
-
-    def __call__(self, grid, block, arguments, shared_bytes, stream):
-        assert isinstance(grid, tuple) and isinstance(block, tuple)
-        if block[0] > 1024:
-            raise CUDADriverError("CUDA_ERROR_INVALID_VALUE: invalid argument")
-        values = [np.array([a.data.ptr], np.uint64) if isinstance(a, ndarray) else np.array(a) for a in arguments]
-        assert all(value.size == 1 for value in values)
-
-        def run(alive=arguments):
-            addresses, sizes = (
-                (ctypes.c_long * len(values))(*n)
-                for n in zip(*((v.ctypes.data, v.nbytes) for v in values), strict=True)
-            )
-            shape = (ctypes.c_uint * 3)(grid[0], block[0], shared_bytes)
-            assert self._launch(shape, addresses, sizes, ctypes.c_long(len(values))) == 0, "the arguments do not fit"
-
-        if self._launch:
-            stream.enqueue(run)
+        self.launch, self.ptr = launch, len(Function.by_pointer) + 1
+        Function.by_pointer[self.ptr] = self
 
 
-class RawModule:
-    def __init__(self, path):
-        self._path = Path(path)
+def launch_kernel(config, handle, pointers, extra):
+    config, launch = config._obj, Function.by_pointer[handle.value].launch
+    if config.block[0] > 1024:
+        return 1
+    starts = list(pointers)
+    values = [np.frombuffer(ctypes.string_at(a, b - a), np.uint8).copy() for a, b in itertools.pairwise(starts)]
+    shape = (ctypes.c_uint * 3)(config.grid[0], config.block[0], config.shared_bytes)
+
+    def run():
+        addresses = (ctypes.c_long * len(values))(*(value.ctypes.data for value in values))
+        sizes = (ctypes.c_long * len(values))(*(value.nbytes for value in values))
+        assert launch(shape, addresses, sizes, ctypes.c_long(len(values))) == 0, "the arguments do not fit"
+
+    if launch:
+        Stream.by_pointer[config.stream or 0].enqueue(run)
+    return 0
+
+
+def _exchange_capture_mode(mode):
+    Stream.relaxed, mode._obj.value = mode._obj.value == 2, 2 * Stream.relaxed
+
+
+LIBCUDA = SimpleNamespace(cuLaunchKernelEx=launch_kernel, cuThreadExchangeStreamCaptureMode=_exchange_capture_mode)
+
+
+class Module:
+    def load(self, cubin):
+        self._path = cache_folder() / "emulated" / hashlib.sha256(cubin).hexdigest()
 
     def get_function(self, name):
-        launch = None if name in SKIPPED else _library(self._path, name)[f"launch_{name}"]
-        return SimpleNamespace(kernel=Function(launch), max_dynamic_shared_size_bytes=48 << 10)
+        return Function(None if name in SKIPPED else _library(self._path, name)[f"launch_{name}"])
 
 
 @cache
@@ -203,9 +218,13 @@ def _encode(data_type, rank, address, sizes, strides, *rest):
 ENCODERS = dict.fromkeys(("cuTensorMapEncodeTiled", "cuTensorMapEncodeIm2col"), _encode)
 if "pytest" not in sys.modules:  # in a worker; a test's own process patches them, and puts them back
     vars(driver).update(ENCODERS)
+    setattr(ctypes.cdll, "libcuda.so.1", LIBCUDA)
 
 
 class Device(nullcontext):
+    def __enter__(self):
+        return self
+
     def use(self):
         pass
 
@@ -219,9 +238,16 @@ cuda = SimpleNamespace(
     Device=Device,
     Event=Event,
     Stream=Stream,
-    ExternalStream=lambda pointer, device_id=-1: Stream.by_pointer[pointer],
+    function=SimpleNamespace(Module=Module),
     get_current_stream=lambda: Stream.current,
     get_elapsed_time=_elapsed_ms,
-    driver=SimpleNamespace(CUDADriverError=CUDADriverError, occupancyMaxActiveBlocksPerMultiprocessor=lambda *_: 1),
-    runtime=SimpleNamespace(CUDARuntimeError=CUDADriverError, getDevice=lambda: 0),
+    driver=SimpleNamespace(
+        CUDADriverError=CUDADriverError,
+        funcGetAttribute=lambda *_: 48 << 10,
+        funcSetAttribute=lambda *_: None,
+        occupancyMaxActiveBlocksPerMultiprocessor=lambda *_: 1,
+    ),
+    runtime=SimpleNamespace(
+        CUDARuntimeError=CUDADriverError, getDevice=lambda: 0, streamIsCapturing=lambda pointer: Stream.capturing
+    ),
 )
