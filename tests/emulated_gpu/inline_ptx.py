@@ -42,7 +42,7 @@ INSTRUCTIONS = {
 }
 # TMA and wgmma finish at once here, so these have nothing to order; and there are no registers to share out.
 IGNORED = (
-    r"(setmaxnreg|prefetch\.tensormap|fence\."
+    r"(setmaxnreg|prefetch\.tensormap|fence\.|griddepcontrol|cp\.async\.bulk\.prefetch"
     r"|wgmma\.(fence|commit_group|wait_group)|cp\.async\.bulk\.(commit|wait)_group)[^;]*"
 )
 

@@ -1,4 +1,5 @@
-// sm_90a: wgmma.cu with more ways to fill the SMs. It has passed the host emulation only.
+// sm_90a: wgmma.cu with more ways to fill the SMs, for a programmatic dependent launch: it sets up its barriers and
+// prefetches weights into L2 while the kernel before it is still running.
 // Knobs: BM BN BK STAGES CONSUMERS TURNS SWAP CLUSTER_M CLUSTER_N TMA_STORE CONV, and CLUSTER, the blocks in one.
 // With REALLOCATE, the producer's warpgroup gives up registers to two consumers: 40 + 2 * 232 = 3 * 168.
 struct __align__(64) TensorMap { u64 opaque[16]; };
@@ -11,6 +12,9 @@ constexpr int X_BYTES = BM * BK * 2, STAGE_BYTES = (BM + BN) * BK * 2;
 constexpr int STORE_WIDTH = BN % 64 == 0 ? 64 : BN % 32 == 0 ? 32 : 16;
 constexpr int RING_BYTES = 4096, BOX_BYTES = 32 * STORE_WIDTH;  // each warp stages its output in a ring of boxes
 
+// Run-time knobs: the rows of tiles that are walked together, and how many slabs (64 values of K) of its first
+// piece's weights a block prefetches.
+struct Walk { int band, prefetch; };
 // Some of one tile's steps of K: number `share` of its `shares`, which are parked from `slot` on.
 struct Piece { int m0, n0, k_begin, k_end, tile, share, shares, slot; };
 
@@ -44,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + (REALLOCATE ? 128
 __cluster_dims__(CLUSTER, 1, 1)
 #endif
 kernel(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, const __grid_constant__ TensorMap y_map,
-       int band, f16* y, float4* partials, int* counters, PROBLEM AND_FRAME) {
+       Walk walk, f16* y, float4* partials, int* counters, PROBLEM AND_FRAME) {
   FIX_SIZES
   extern __shared__ char memory[];
   const u32 tiles = (shared_address(memory) + 1023) & ~1023, rings = tiles + STAGES * STAGE_BYTES;
@@ -58,32 +62,42 @@ kernel(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
       asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(full + 8 * b), "r"(b < STAGES ? 1 : b < 2 * STAGES ? 4 * TEAM * CLUSTER : 4));
     asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
   }
-  sync_cluster();
-
   int stage = 0, parity = 0, round = 0;
   auto advance = [&] { if (++stage == STAGES) stage = 0, parity ^= 1; };
   Piece piece;
+  bool more = next_piece(round, piece, p, walk.band);
+  const int x_part = rank / CLUSTER_M * (BM / CLUSTER_N), w_part = rank % CLUSTER_M * (BN / CLUSTER_M);
+
+  // L2 is coherent, so this is safe even if the kernel before writes the weights. The blocks of a band share the work.
+  if (more && threadIdx.x < 128) {
+    const int sharers = min(walk.band, ceil_div(p.M, BM * CLUSTER_M)), mine = piece.m0 / (BM * CLUSTER_M) % sharers;
+    const int end = min(piece.k_end * BK, min(piece.k_begin * BK + walk.prefetch * 64, p.K));
+    for (int k = piece.k_begin * BK + (threadIdx.x * sharers + mine) * 64; k < end; k += 128 * sharers * 64)
+      asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&w), "r"(k), "r"(piece.n0 + w_part) : "memory");
+  }
+  sync_cluster();
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 
   if (warp >= 4 * CONSUMERS) {
 #if REALLOCATE
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
 #endif
-    while (threadIdx.x == 128 * CONSUMERS && next_piece(round, piece, p, band)) {
+    for (; more && threadIdx.x == 128 * CONSUMERS; more = next_piece(round, piece, p, walk.band)) {
 #if CONV
       const int left = piece.m0 % p.Q * p.stride - p.pad, top = piece.m0 / p.Q % p.P * p.stride - p.pad, image = piece.m0 / (p.P * p.Q);
-      int channel = piece.k_begin * 64 % p.C, s = piece.k_begin * 64 / p.C % p.S, r = piece.k_begin * 64 / p.C / p.S;
+      int channel = piece.k_begin * BK % p.C, s = piece.k_begin * BK / p.C % p.S, r = piece.k_begin * BK / p.C / p.S;
 #endif
       for (int step = piece.k_begin; step < piece.k_end; step++, advance()) {
         const u32 barrier = full + 8 * stage, to = tiles + stage * STAGE_BYTES;
         wait(empty + 8 * stage, parity ^ 1);
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "n"(STAGE_BYTES) : "memory");
         // Of an operand that a cluster shares, each block loads its part for all.
-        const int x_part = rank / CLUSTER_M * (BM / CLUSTER_N), w_part = rank % CLUSTER_M * (BN / CLUSTER_M);
 #pragma unroll
         for (int slab = 0; slab < BK / 64; slab++) {
 #if CONV
-          static_assert(BK == 64 && CLUSTER_N == 1);
-          load_im2col(to, x, barrier, channel, left, top, image, s, r);
+          static_assert(CLUSTER_N == 1);
+          const bool inside = BK == 64 || step * BK + slab * 64 < p.K;  // past K, an absent channel gives zeros
+          load_im2col(to + slab * BM * 128, x, barrier, inside ? channel : p.C, left, top, image, s, inside ? r : 0);
           if ((channel += 64) == p.C && (channel = 0, ++s == p.S)) s = 0, r++;
 #else
           load_tile<CLUSTER_N>(to + (slab * BM + x_part) * 128, x, barrier, step * BK + slab * 64, piece.m0 + x_part);
@@ -98,7 +112,7 @@ kernel(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
 #endif
     const int consumer = warp / 4, first_row = consumer % TEAM * MI * 64;
     float acc[SUMS];
-    for (int count = 0, box = 0; next_piece(round, piece, p, band); count++) {
+    for (int count = 0, box = 0; more; count++, more = next_piece(round, piece, p, walk.band)) {
       // Two consumers take alternate tiles, and one multiplies while the other stores.
       if (TURNS && count % 2 != consumer) {
         stage += piece.k_end - piece.k_begin, parity ^= stage / STAGES % 2, stage %= STAGES;

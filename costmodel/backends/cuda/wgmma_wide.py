@@ -34,6 +34,11 @@ TILES = [
         )
     ),
     *(
+        dict(zip(TILE_KNOBS, (64 * consumers, bn, bk, consumers, 0, 0, 1, 1), strict=True))
+        for consumers, bn, bk in itertools.product((1, 2), (16, 32, 48, 64, 96), (64, 128))
+        if bk == 128 or bn < 48
+    ),
+    *(
         dict(zip(TILE_KNOBS, (bm, 64 * consumers, bk, consumers, 0, 1, 1, 1), strict=True))
         for bm, consumers, bk in itertools.product((8, 16, 32, 64), (1, 2), (64, 128))
     ),
@@ -49,17 +54,20 @@ class WgmmaWide:
         if not hopper.can_feed(stage, device) or hopper.is_kn(stage):
             return []
         product, schedules = product_of(stage), list[Schedule]()
-        for tile in TILES:
-            room = device.block_shared_bytes - _shared_bytes(stage, {**tile, "stages": 0})
+        for tile, resident in itertools.product(TILES, (1, 2)):
+            room = (device.near_bytes // resident - 1024) - _shared_bytes(stage, {**tile, "stages": 0})
             stages = min(MOST_STAGES, int(room // _stage_bytes(tile)))
             if (
                 stages >= 3
-                and _sums(tile) <= MOST_SUMS[tile["consumers"]]
+                and _sums(tile) <= (MOST_SUMS[tile["consumers"]] if resident == 1 else 64)
+                and (resident == 1 or tile["cluster"] * tile["cluster_n"] == 1)
+                and (resident == 1 or (tile["consumers"] < 3 and not tile["turns"]))
                 and not (tile["swap"] and product.mnk[0] > MOST_SWAPPED_ROWS)
-                and not (product.x.image and (tile["cluster_n"] > 1 or tile["bk"] > hopper.SLAB))
+                and not (product.x.image and tile["cluster_n"] > 1)
             ):
                 walks = _walks(Grid.of(product, tile), tile)
                 schedules += [Schedule.of(self.name, **tile, stages=stages, **walk) for walk in walks]
+        schedules = list(dict.fromkeys(schedules))
         return schedules
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
@@ -76,13 +84,16 @@ class WgmmaWide:
         )
         # No block waits for another cluster, so the result does not depend on their all running at once.
         blocks = min(Grid.of(product_of(stage), schedule).tiles * schedule["splits"], device.units // cluster * cluster)
-        partials = Scratch("partials", (schedule["splits"] > 1) * 2 * blocks * 4 * schedule["bm"] * schedule["bn"])
-        band = Value(struct.pack("i", schedule["band"]))
+        partials = Scratch(
+            "partials", (schedule["splits"] > 1) * 2 * blocks * 4 * schedule["bm"] * schedule["bn"], zeroed=False
+        )
+        band = Value(struct.pack("2i", schedule["band"], schedule.get("prefetch", 16)))
         launch = Launch(
             (*hopper.tensor_maps(stage, schedule), band, output, partials, *arguments),
             grid=(blocks,),
             block=(int(_threads(schedule)),),
             shared_bytes=int(_shared_bytes(stage, schedule)),
+            dependent=True,
         )
         return Program.of(source, launch)
 
