@@ -159,7 +159,8 @@ def _split_k_scratch(stage: Stage, schedule: Schedule) -> tuple[Scratch, Scratch
         return Scratch("partials", 0), Scratch("counters", 0)
     partial_tiles = Grid.of(product_of(stage), schedule).tiles * schedule["splits"]
     tile_bytes = ACCUMULATOR_BYTES * schedule["bm"] * schedule["bn"]
-    return Scratch("partials", partial_tiles * tile_bytes), Scratch("counters", COUNTER_BYTES * MAX_SPLIT_BLOCKS)
+    partials = Scratch("partials", partial_tiles * tile_bytes, zeroed=False)
+    return partials, Scratch("counters", COUNTER_BYTES * MAX_SPLIT_BLOCKS)
 
 
 def _generate(frame: Frame, operand_width: int | None, max_epilogue_width: int) -> tuple[str, dict[str, object]]:
