@@ -49,6 +49,7 @@ class Target:
     driver: str
     ordinal: int = 0
     partition_sms: int = 0
+    exclusive_process: bool = False  # only one process at a time may hold a context on the GPU
 
     @property
     def lock_path(self) -> Path:

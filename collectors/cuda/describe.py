@@ -4,7 +4,7 @@ import uuid
 
 from cuda.bindings import driver as cu
 
-from collectors.cuda.driver import ok, partition
+from collectors.cuda.driver import checked, partition
 from collectors.cuda.nvml import driver_release
 from collectors.device import Device, Target, slug
 from collectors.errors import DeviceError
@@ -15,26 +15,28 @@ SHORT_NAMES = {"NVIDIA H100 80GB HBM3": "h100", "NVIDIA H200": "h200"}
 
 def gpu_count() -> int:
     try:
-        ok(cu.cuInit(0))
+        checked(cu.cuInit(0))
     except RuntimeError:  # no driver library, or no GPU
         return 0
-    return int(ok(cu.cuDeviceGetCount()))
+    return int(checked(cu.cuDeviceGetCount()))
 
 
 def gpu_target(ordinal: int, sms: int | None = None) -> Target:
-    handle = ok(cu.cuDeviceGet(ordinal))
+    handle = checked(cu.cuDeviceGet(ordinal))
 
     def attribute(name: str) -> int:
-        return int(ok(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)))
+        return int(
+            checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle))
+        )
 
-    model = ok(cu.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
+    model = checked(cu.cuDeviceGetName(256, handle)).split(b"\0")[0].decode()
     name, units = SHORT_NAMES.get(model, slug(model.removeprefix("NVIDIA "))), attribute("MULTIPROCESSOR_COUNT")
     if sms is not None:
         if not 0 < sms < units:
             raise DeviceError(f"a partition of {model} has 1 to {units - 1} SMs, not {sms}")
-        units = partition(ordinal, sms)[0].sm.smCount
+        units = partition(ordinal, sms).sm.smCount
         name = f"{name}-{units}sm"
-    version = ok(cu.cuDriverGetVersion())
+    version = checked(cu.cuDriverGetVersion())
     cuda = f"CUDA {version // 1000}.{version % 1000 // 10}"
     if version < 13000:
         raise DeviceError(f"the GPU's driver supports {cuda}, and 13.0 is needed; update it, or use device=cpu")
@@ -53,8 +55,9 @@ def gpu_target(ordinal: int, sms: int | None = None) -> Target:
     )
     return Target(
         device=device,
-        hardware=f"GPU-{uuid.UUID(bytes=bytes(ok(cu.cuDeviceGetUuid(handle)).bytes))}",
+        hardware=f"GPU-{uuid.UUID(bytes=bytes(checked(cu.cuDeviceGetUuid(handle)).bytes))}",
         driver=driver_release() or cuda,
         ordinal=ordinal,
         partition_sms=sms or 0,
+        exclusive_process=attribute("COMPUTE_MODE") == cu.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS,
     )
