@@ -11,7 +11,7 @@ from collectors.check_data import CheckData
 from collectors.device import Device
 from collectors.program import Program
 from collectors.records import ProgramId, TaskLabels
-from costmodel.kernels.knob_grid import MOST_LISTED
+from costmodel.kernels.knob_grid import MAX_LISTED
 from costmodel.kernels.schedule import Schedule
 from costmodel.programs import catalog
 from costmodel.programs.custom import CustomTask
@@ -59,7 +59,7 @@ class SampledTask:
 
     def sample(self, device: Device) -> list[ProgramId]:
         if self.programs is None and isinstance(self.task, CustomTask) and not self.task.kernel.grid_of_knobs.listable:
-            raise TaskError(f"{self.task.name} has over {MOST_LISTED:,} combinations of knobs, so ask for a sample")
+            raise TaskError(f"{self.task.name} has over {MAX_LISTED:,} combinations of knobs, so ask for a sample")
         schedules = catalog.space(self.task, device)
         # Sorting by Gumbel noise plus log weights draws without replacement. Even a whole space is measured in random
         # order, so that drift is not mistaken for the effect of a knob.

@@ -19,7 +19,7 @@ from costmodel.backends.timing import Call, Sampler, Timer, time_in_turns
 from costmodel.programs import catalog
 from costmodel.programs.errors import TuningError
 from costmodel.search.result import TuneResult
-from costmodel.tasks.operators import Conv2d, Operator, Product
+from costmodel.tasks.operators import Conv2d, GemmOperator, Operator
 
 OURS = "costmodel"
 LIBRARIES = ("NumPy", "PyTorch", "cuBLAS", "cuDNN")
@@ -55,7 +55,7 @@ def speed_up(times_us: Mapping[str, float]) -> float:
     return min(time_us for name, time_us in times_us.items() if name in LIBRARIES) / times_us[OURS]
 
 
-def with_torch(task: Product, x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+def with_torch(task: GemmOperator, x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     if not isinstance(task, Conv2d):
         return torch.nn.functional.linear(x, w)
     image = x.permute(0, 3, 1, 2)  # channels last, without a copy
@@ -63,7 +63,7 @@ def with_torch(task: Product, x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.conv2d(image, filters, stride=task.stride, padding=task.padding).permute(0, 2, 3, 1)
 
 
-def with_numpy(task: Product, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+def with_numpy(task: GemmOperator, x: np.ndarray, w: np.ndarray) -> np.ndarray:
     """NumPy has no convolution, so it gets the usual im2col and GEMM."""
     m, n, k = task.mnk
     if isinstance(task, Conv2d):
@@ -79,7 +79,7 @@ def _host_samplers(task: Operator, functions: Functions, data: CheckData, target
     arrays = _inputs(data)
     tensors = list(map(torch.from_numpy, arrays))
     calls = {name: partial(function, *(arrays if name == OURS else tensors)) for name, function in functions.items()}
-    if isinstance(task, Product):
+    if isinstance(task, GemmOperator):
         calls["NumPy"] = partial(with_numpy, task, *arrays)
         calls["PyTorch"] = partial(with_torch, task, *tensors)
     for name, call in calls.items():
@@ -103,7 +103,7 @@ def _gpu_samplers(task: Operator, functions: Functions, data: CheckData, target:
     """By the method of the records: a graph of launches, each on its own tensors."""
     backend = backend_of(target.device)
     functions = dict(functions)
-    if isinstance(task, Product):
+    if isinstance(task, GemmOperator):
         functions["cuDNN" if isinstance(task, Conv2d) else "cuBLAS"] = partial(with_torch, task)
     tensors = [_to_torch(array).to(backend.array_device(target)) for array in _inputs(data)]
     copies = [[tensor.clone() for tensor in tensors] for _ in range(data.launches)]

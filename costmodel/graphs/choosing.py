@@ -16,7 +16,7 @@ from collectors.device import Device, Target
 from collectors.files import cache_folder, digest, write_text
 from collectors.program import Source
 from costmodel.graphs.launching import Workspace, time_us
-from costmodel.kernels.freezing import split
+from costmodel.kernels.frozen_steps import split
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.registry import ModelLike, load_model, provenance_of, usual_model
 from costmodel.programs import catalog

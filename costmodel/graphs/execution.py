@@ -19,7 +19,7 @@ from costmodel.graphs.launching import Workspace
 from costmodel.graphs.memory import arena_offsets
 from costmodel.graphs.steps import Step, Values, flat, kernel_step, last_reads, library_step, viewer
 from costmodel.graphs.streams import current_stream, is_capturing
-from costmodel.kernels.freezing import split
+from costmodel.kernels.frozen_steps import split
 from costmodel.programs import catalog
 from costmodel.tasks.operators import Operator
 

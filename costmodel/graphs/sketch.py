@@ -7,7 +7,7 @@ from typing import Any
 from costmodel.graphs.graph import Buffer, KernelNode, LibraryNode, View, axes_of, fresh_name, read_by
 from costmodel.tasks.affine import Affine, Index, plain
 from costmodel.tasks.formula import Constant, Load, Statement, Value
-from costmodel.tasks.parsing import LARGEST_NUMBER
+from costmodel.tasks.parser import MAX_NUMBER
 
 Place = Index | Affine
 
@@ -41,7 +41,7 @@ class Sketch:
     def broadcast(self, operand: Any, places: Sequence[Place] | None = None) -> Value:
         """A number, or a tensor whose axes line up with the last ones."""
         if not isinstance(operand, View):
-            if not isinstance(operand, int | float) or not (abs(operand) <= LARGEST_NUMBER or math.isinf(operand)):
+            if not isinstance(operand, int | float) or not (abs(operand) <= MAX_NUMBER or math.isinf(operand)):
                 raise NotCovered
             return Constant(float(operand))
         places = self.out if places is None else places

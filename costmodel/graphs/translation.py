@@ -9,7 +9,7 @@ from typing import Any
 from costmodel.graphs.graph import Buffer, Graph, LibraryNode, Node, View
 from costmodel.graphs.operators import OPERATORS
 from costmodel.graphs.sketch import NotCovered, Sketch
-from costmodel.tasks.parsing import MOST_AXES
+from costmodel.tasks.parser import MAX_AXES
 
 _signature = cache(inspect.signature)
 
@@ -40,7 +40,7 @@ def translate(graph: Graph, covers: Callable[[Buffer], bool], library: Collectio
 
 
 def _translated(node: LibraryNode, result: View) -> list[Node]:
-    if result.buffer.static or not result.is_whole or not math.prod(result.shape) or len(result.shape) > MOST_AXES:
+    if result.buffer.static or not result.is_whole or not math.prod(result.shape) or len(result.shape) > MAX_AXES:
         return [node]
     (kind, meaning), sketch = OPERATORS[node.label], Sketch(result)
     try:

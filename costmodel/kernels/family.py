@@ -57,7 +57,7 @@ def _with_includes(path: Path) -> str:
     return INCLUDE.sub(lambda line: path.with_name(line[1]).read_text(), path.read_text())
 
 
-def product_of(stage: Stage) -> Contraction:
+def gemm_of(stage: Stage) -> Contraction:
     if not stage.contraction:
         raise TaskError("this family needs a sum of products, which the task is not")
     return stage.contraction

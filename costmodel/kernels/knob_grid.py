@@ -8,7 +8,7 @@ import numpy as np
 
 from costmodel.kernels.schedule import Knob, Schedule
 
-MOST_LISTED = 100_000
+MAX_LISTED = 100_000
 SAMPLE = 4096
 MOST_DRAWS = 1_000_000
 
@@ -18,7 +18,7 @@ Allows = Callable[[Schedule], bool]
 class KnobGrid:
     def __init__(self, family: str, knobs: Mapping[str, Sequence[Knob]]) -> None:
         self.family, self.values = family, {name: list(dict.fromkeys(values)) for name, values in knobs.items()}
-        self.listable = math.prod(map(len, self.values.values())) <= MOST_LISTED
+        self.listable = math.prod(map(len, self.values.values())) <= MAX_LISTED
 
     def __contains__(self, schedule: Schedule) -> bool:
         return schedule.keys() == self.values.keys() and all(schedule[k] in v for k, v in self.values.items())

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from costmodel.kernels.lowering.contraction import SUMS
+from costmodel.kernels.lowering.contraction import ACCUMULATOR
 from costmodel.kernels.lowering.loops import stride
 from costmodel.kernels.lowering.row_wise import RowWise
 from costmodel.kernels.plan import Column
@@ -25,7 +25,7 @@ def instructions(
         elif isinstance(part, Reduce):
             body = instructions([part.body], along, lanes, vectors)
             total = total + volume(part.indices) * (body + 1 + LOOP_INSTRUCTIONS / vectors * (volume(part.indices) > 9))
-        elif isinstance(part, Call) and (along in part.free or SUMS in walk(part)):
+        elif isinstance(part, Call) and (along in part.free or ACCUMULATOR in walk(part)):
             total = total + FUNCTIONS[part.function].instructions
         elif isinstance(part, Guard):
             total = total + sum(BOUND_INSTRUCTIONS * (1 + 2 * (along in b.indices)) for b, _ in part.bounds) / vectors

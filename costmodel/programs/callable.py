@@ -8,7 +8,7 @@ from collectors.builder import Executable
 from collectors.device import Target
 from costmodel.backends.registry import backend_of
 from costmodel.kernels.arrays import library_of
-from costmodel.kernels.freezing import split
+from costmodel.kernels.frozen_steps import split
 from costmodel.kernels.parameters import Parameter
 
 SIGNATURE = attrgetter("__class__", "shape", "dtype", "device")

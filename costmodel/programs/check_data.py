@@ -12,7 +12,7 @@ from collectors.errors import TooLarge
 from costmodel.backends.registry import backend_of
 from costmodel.programs.check_inputs import CheckInputs, candidate_inputs
 from costmodel.tasks.errors import TaskError
-from costmodel.tasks.operators import Operator, Product
+from costmodel.tasks.operators import GemmOperator, Operator
 from costmodel.tasks.reference import evaluate
 from costmodel.tasks.slabs import Slab, slabs
 
@@ -43,7 +43,7 @@ def operator_check_data(task: Operator, device: Device, seed: int = 0) -> CheckD
         largest = _largest_finite(expected)
         if largest is None or largest >= float(limits(dtype).max):
             continue
-        if isinstance(task, Product):
+        if isinstance(task, GemmOperator):
             # A few outputs can all cancel to nearly 0, while their rounding errors stay those of a typical one.
             scale = max(largest, 1.0)
             allowance = 0.0
@@ -72,7 +72,7 @@ def launch_count(task: Operator, device: Device) -> int:
     """How many launches one timed replay has."""
     sizing = backend_of(device).replay_sizing
     _, n, k = task.mnk
-    weights = n * k if isinstance(task, Product) else sum(task.tensor_bytes) / task.item_bytes
+    weights = n * k if isinstance(task, GemmOperator) else sum(task.tensor_bytes) / task.item_bytes
     launch_flops = task.flops + sizing.flops_per_weight * weights
     return max(sizing.min_launches, min(MAX_LAUNCHES, int(sizing.target_flops // launch_flops)))
 

@@ -16,7 +16,7 @@ def stage_space(stage: Stage, device: Device) -> tuple[Schedule, ...]:
     nothing from tiles, so it gets the sweep families, as all other stages do.
     """
     gemm_schedules = _gemm_space(stage, device)
-    if gemm_schedules and (stage.has_matrix_product or stage.is_plain_product):
+    if gemm_schedules and (stage.has_large_gemm or stage.is_plain_gemm):
         return tuple(gemm_schedules)
     return (*gemm_schedules, *_sweep_space(stage, device))
 

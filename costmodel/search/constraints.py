@@ -13,7 +13,7 @@ from costmodel.kernels.plan import Plan
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import Lowered
 from costmodel.tasks.errors import TaskError
-from costmodel.tasks.operators import Operator, Product, Task
+from costmodel.tasks.operators import GemmOperator, Operator, Task
 
 KEPT_SHARE = 0.05
 VARIANT_HANDICAP = 0.1  # in log time, for each better variant of the same tile: the estimate tells tiles apart poorly
@@ -34,7 +34,7 @@ def constrained(task: Task, device: Device, schedules: Sequence[Schedule]) -> Co
     programs = pd.concat(_facts(plan, task, device).set_axis(rows).assign(family=name) for name, rows, plan in parts)
     programs = programs.reindex(columns=list(dict.fromkeys([*programs, *TILE_FACTS, "tma_store", "cluster", "stages"])))
     reasons, left = np.full(len(schedules), "", object), programs
-    for rule in backend_of(device).space_rules if isinstance(task, Product) else (WAVE_FILL, ROOFLINE):
+    for rule in backend_of(device).space_rules if isinstance(task, GemmOperator) else (WAVE_FILL, ROOFLINE):
         if not (broken := rule.breaks(programs).loc[left.index]).all():
             reasons[left.index[broken]], left = f"{rule.name}: {rule.reason}", left[~broken]
     left = left.sort_values(["time_us", "stages"], ascending=[True, False])
@@ -56,7 +56,7 @@ def _facts(plan: Plan, task: Operator, device: Device) -> pd.DataFrame:
         "time_us": plan.time_us,
         "units": device.units,
     }
-    if not isinstance(task, Product):
+    if not isinstance(task, GemmOperator):
         return pd.DataFrame(facts)
     axes = ("parallel_rows", "parallel_columns") if device.kind == "cuda" else ("row_tiles", "column_tiles")
     facts["fill"] = facts[f"{axes[0]}_fill"] * facts[f"{axes[1]}_fill"]

@@ -13,8 +13,8 @@ import numpy as np
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.formula import Call, Formula, Load, Reduce, Shape, call
 from costmodel.tasks.operators import Conv2d, Linear, Operator
-from costmodel.tasks.parsing import parse
-from costmodel.tasks.printing import canonical, text_of
+from costmodel.tasks.parser import parse
+from costmodel.tasks.printer import canonical, text_of
 
 PREFIX = "expression-"
 DTYPE_SPELLINGS = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}

@@ -11,7 +11,7 @@ from costmodel.tasks.errors import TaskError
 from costmodel.tasks.expressions import PREFIX, Expression, dtype_name, expression
 from costmodel.tasks.library import Definition, Window
 from costmodel.tasks.operators import Conv2d, Linear, Operator
-from costmodel.tasks.parsing import LARGEST_SIZE, parse
+from costmodel.tasks.parser import MAX_SIZE, parse
 
 FROZEN = "-frozen"
 
@@ -90,8 +90,8 @@ def _task(name: str, dtype: str | None) -> Operator:
         raise TaskError(f"{name[:80]!r} is not a task name; {_advice(kind)}")
     sizes: dict[str, Any] = {k: int(v) if v.isdecimal() else v for k, v in match.groupdict().items() if v}
     for size, value in sizes.items():
-        if isinstance(value, int) and not (least := int(size != "padding")) <= value <= LARGEST_SIZE:
-            raise TaskError(f"{name}: {size} is {value}, but must be from {least} to {LARGEST_SIZE:,}")
+        if isinstance(value, int) and not (least := int(size != "padding")) <= value <= MAX_SIZE:
+            raise TaskError(f"{name}: {size} is {value}, but must be from {least} to {MAX_SIZE:,}")
     if (kind, sizes.get("layout")) == ("matmul", "nt"):
         return _task(f"linear-{sizes['m']}x{sizes['n']}x{sizes['k']}{FROZEN * frozen}", dtype)
     usual = {"layout": "nn", "dilation": 1, "groups": 1}

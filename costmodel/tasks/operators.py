@@ -12,8 +12,8 @@ import numpy as np
 from costmodel.tasks.affine import volume
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.formula import Formula, Reduce, Shape, walk
-from costmodel.tasks.parsing import LARGEST_SIZE, parse
-from costmodel.tasks.printing import canonical
+from costmodel.tasks.parser import MAX_SIZE, parse
+from costmodel.tasks.printer import canonical
 from costmodel.tasks.reference import evaluate
 
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
@@ -132,15 +132,15 @@ class Operator(Task):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Product(Operator):
+class GemmOperator(Operator):
     """Of an [M,K] operand and transposed [N,K] weights. Its sizes are its fields."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for field in fields(self):
             least = 0 if field.name == "padding" else 1
-            if field.name != "dtype" and not least <= (size := getattr(self, field.name)) <= LARGEST_SIZE:
-                raise TaskError(f"{self.name}: {field.name} is {size}, but must be from {least} to {LARGEST_SIZE:,}")
+            if field.name != "dtype" and not least <= (size := getattr(self, field.name)) <= MAX_SIZE:
+                raise TaskError(f"{self.name}: {field.name} is {size}, but must be from {least} to {MAX_SIZE:,}")
 
     @property
     @abstractmethod
@@ -156,7 +156,7 @@ class Product(Operator):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Linear(Product):
+class Linear(GemmOperator):
     m: int
     n: int
     k: int
@@ -183,7 +183,7 @@ class Linear(Product):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conv2d(Product):
+class Conv2d(GemmOperator):
     batch: int
     height: int
     width: int
@@ -198,10 +198,8 @@ class Conv2d(Product):
         if self.filter > min(self.height, self.width) + 2 * self.padding:
             raise TaskError(f"{self.name}: the filter is larger than the padded image")
         pixels = self.batch * (self.height + 2 * self.padding) * (self.width + 2 * self.padding)
-        if max(pixels, *self.mnk) > LARGEST_SIZE:
-            raise TaskError(
-                f"{self.name}: an image's pixels and a filter's values must number at most {LARGEST_SIZE:,}"
-            )
+        if max(pixels, *self.mnk) > MAX_SIZE:
+            raise TaskError(f"{self.name}: an image's pixels and a filter's values must number at most {MAX_SIZE:,}")
 
     @property
     def name(self) -> str:

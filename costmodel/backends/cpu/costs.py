@@ -5,7 +5,7 @@ import numpy as np
 from collectors.device import Device
 from costmodel.backends.cpu.blocking import Blocking
 from costmodel.backends.cpu.sources import isa_column
-from costmodel.kernels.lowering.contraction import SUMS, Access, Contraction
+from costmodel.kernels.lowering.contraction import ACCUMULATOR, Access, Contraction
 from costmodel.kernels.lowering.loops import loads
 from costmodel.kernels.plan import Column, ceil_div
 from costmodel.kernels.schedule import Knobs
@@ -56,9 +56,12 @@ def copied_share(access: Access, span: Column) -> Column:
 
 def streams(product: Contraction) -> int:
     """How many tensors of the output's size the epilogue touches."""
-    finish = product.finish
+    finish = product.epilogue_access
     return (
-        sum(load is not SUMS and {finish.across[-1], finish.along[-1]} <= load.free for load in loads(*finish.values))
+        sum(
+            load is not ACCUMULATOR and {finish.across[-1], finish.along[-1]} <= load.free
+            for load in loads(*finish.values)
+        )
         or 1
     )
 

@@ -9,7 +9,7 @@ from costmodel.backends.cpu.blocking import Blocking, balanced, copy_stride, row
 from costmodel.backends.cpu.sources import ISAS, isa_column
 from costmodel.kernels.codegen.accessors import epilogue_functions, operand_functions
 from costmodel.kernels.codegen.frame import Frame
-from costmodel.kernels.family import product_of
+from costmodel.kernels.family import gemm_of
 from costmodel.kernels.lowering.contraction import Access
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Loop, Operation, Plan, Storage, ceil_div, overlapped, round_up
@@ -44,12 +44,12 @@ class Dot:
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
         frame, (a, b) = Frame(stage, "c", schedule.fixed), _operands(stage)
         generated = operand_functions(frame, "a", a) + operand_functions(frame, "b", b)
-        generated += epilogue_functions(frame, product_of(stage).finish)
+        generated += epilogue_functions(frame, gemm_of(stage).epilogue_access)
         knobs, blocks = {"mr": schedule["mr"], "nr": schedule["nr"]}, self._blocking(stage, schedule)
         return blocking.program(frame, generated, ("product.h", "dot.c"), knobs, schedule, blocks, set())
 
     def plan(self, stage: Stage, knobs: Knobs, device: Device) -> Plan:
-        product, blocks, (a, b) = product_of(stage), self._blocking(stage, knobs), _operands(stage)
+        product, blocks, (a, b) = gemm_of(stage), self._blocking(stage, knobs), _operands(stage)
         lanes, mr, nr, k = isa_column(knobs["isa"], "lanes"), knobs["mr"], knobs["nr"], float(product.mnk[2])
         rows, columns = blocks.rows * 1.0, round_up(blocks.columns, nr) * 1.0 * blocks.batches
         row_blocks, k_blocks = ceil_div(blocks.rows, blocks.mc), blocks.k_blocks
@@ -75,7 +75,7 @@ class Dot:
             "multiply": fma,
             "reduce": rows * columns * (k_blocks * TOTAL_CYCLES + 3 * (blocks.span % lanes) * k / blocks.span),
             "store": stored * costs.streams(product) / costs.FAR_BYTES_PER_CYCLE,
-            "finish": stored / 4 * costs.value_cycles(product.finish, lanes),
+            "finish": stored / 4 * costs.value_cycles(product.epilogue_access, lanes),
         }
         us = {name: count / device.clock_mhz for name, count in cycles.items()}
         serial_us = us["copy"] + us["reduce"] + us["store"] + us["finish"] + costs.start_us(knobs)
@@ -115,7 +115,7 @@ class Dot:
         )
 
     def _blocking(self, stage: Stage, knobs: Knobs) -> Blocking:
-        product = product_of(stage)
+        product = gemm_of(stage)
         m, n, k = product.mnk
         rows, columns = share(m, knobs["mr"], row_threads(knobs)), share(n, knobs["nr"], knobs["column_threads"])
         run = min(filter(None, map(blocking.run_in_place, _operands(stage))), default=0)
@@ -128,5 +128,5 @@ class Dot:
 
 
 def _operands(stage: Stage) -> tuple[Access, Access]:
-    product = product_of(stage)
+    product = gemm_of(stage)
     return product.x.along_runs, product.w.along_runs

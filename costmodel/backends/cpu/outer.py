@@ -13,7 +13,7 @@ from costmodel.backends.cpu.blocking import Blocking, balanced, copy_stride, row
 from costmodel.backends.cpu.sources import ISAS, isa_column
 from costmodel.kernels.codegen.accessors import epilogue_functions, operand_functions
 from costmodel.kernels.codegen.frame import Frame
-from costmodel.kernels.family import product_of
+from costmodel.kernels.family import gemm_of
 from costmodel.kernels.lowering.contraction import Access
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Loop, Operation, Plan, Storage, ceil_div, overlapped, round_up
@@ -43,7 +43,7 @@ class Roles:
     @staticmethod
     @lru_cache(maxsize=1024)
     def of(stage: Stage, swap: int) -> "Roles":
-        product = product_of(stage)
+        product = gemm_of(stage)
         a, b = (product.w, product.x) if swap else (product.x, product.w)
         stored = sum(stage.tensor(name).size_bytes for name in b.tensors)
         # An image's windows would take many times its size.
@@ -82,7 +82,7 @@ class Outer:
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
         roles, finish, frame = (
             Roles.of(stage, schedule["swap"]),
-            product_of(stage).finish,
+            gemm_of(stage).epilogue_access,
             Frame(stage, "c", schedule.fixed),
         )
         generated = operand_functions(frame, "a", roles.a) + operand_functions(frame, "b", roles.b)
@@ -99,7 +99,7 @@ class Outer:
         return blocking.program(frame, generated, files, knobs, schedule, blocks, set(roles.packs))
 
     def plan(self, stage: Stage, knobs: Knobs, device: Device) -> Plan:
-        product, blocks, clock = product_of(stage), self._blocking(stage, knobs), device.clock_mhz
+        product, blocks, clock = gemm_of(stage), self._blocking(stage, knobs), device.clock_mhz
         lanes, mr, nv, swap = isa_column(knobs["isa"], "lanes"), knobs["mr"], knobs["nv"], knobs["swap"]
         both, k = (Roles.of(stage, 0), Roles.of(stage, 1)), float(product.mnk[2])
         rows, columns = round_up(blocks.rows, mr // 2) * 1.0 * blocks.batches, round_up(blocks.columns, lanes) * 1.0
@@ -133,7 +133,7 @@ class Outer:
             * k_blocks
             * (panels * (TILE_CYCLES + 2 * mr * nv * missed) + mr * costs.RUN_CYCLES / 2),
             "store": stored * (costs.streams(product) / costs.FAR_BYTES_PER_CYCLE / 3 + swap * PACK_CYCLES / 2),
-            "finish": stored / 4 * costs.value_cycles(product.finish, lanes),
+            "finish": stored / 4 * costs.value_cycles(product.epilogue_access, lanes),
         }
         us = {name: count / clock for name, count in cycles.items()}
         serial_us = sum(us[name] for name in ("pack", "copy", "accumulate", "store", "finish")) + costs.start_us(knobs)
@@ -176,7 +176,7 @@ class Outer:
         )
 
     def _blocking(self, stage: Stage, knobs: Knobs) -> Blocking:
-        product, both = product_of(stage), (Roles.of(stage, 0), Roles.of(stage, 1))
+        product, both = gemm_of(stage), (Roles.of(stage, 0), Roles.of(stage, 1))
         (m, n, k), lanes, mr, swap = product.mnk, isa_column(knobs["isa"], "lanes"), knobs["mr"], knobs["swap"]
         nr, packed = knobs["nv"] * lanes, _by_swap(swap, *(int(bool(roles.packs)) for roles in both))
         a_rows, b_rows = _by_swap(swap, m, n), _by_swap(swap, n, m)

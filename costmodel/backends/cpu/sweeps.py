@@ -8,7 +8,7 @@ from costmodel.backends.cpu import costs, sources
 from costmodel.backends.cpu.blocking import useful_sizes
 from costmodel.backends.cpu.sources import isa_column
 from costmodel.kernels.codegen.frame import Frame
-from costmodel.kernels.codegen.sweeps import kept_values, nest_function, row_function
+from costmodel.kernels.codegen.sweeps import nest_function, reused_values, row_function
 from costmodel.kernels.family import row_wise_of
 from costmodel.kernels.lowering.loops import loads, stride
 from costmodel.kernels.lowering.stage import Stage
@@ -105,13 +105,13 @@ class Rows:
         return [
             Schedule.of(self.name, isa=device.isas[0], unroll=unroll, keep=keep, threads=threads)
             for unroll in _unrolls(row_wise.longest, device)
-            for keep in range(1 + bool(kept_values(row_wise, loads_too=False)))
+            for keep in range(1 + bool(reused_values(row_wise, loads_too=False)))
             for threads in _thread_counts(device, volume(row_wise.rows))
         ]
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
         frame, row_wise, threads = Frame(stage, "c", schedule.fixed), row_wise_of(stage), schedule["threads"]
-        kept, apart = kept_values(row_wise, loads_too=False) * schedule["keep"], round_up(row_wise.longest, 64) + 16
+        kept, apart = reused_values(row_wise, loads_too=False) * schedule["keep"], round_up(row_wise.longest, 64) + 16
         generated = row_function(frame, row_wise, 1, kept)
         problem, fixed = sources.problem([volume(row_wise.rows), apart, len(kept) * apart, threads], schedule.fixed)
         source = sources.source(frame, generated, ["rows.c"], schedule["isa"], {"u": schedule["unroll"], **fixed})
@@ -121,7 +121,7 @@ class Rows:
 
     def plan(self, stage: Stage, knobs: Knobs, device: Device) -> Plan:
         row_wise, lanes, unroll = row_wise_of(stage), isa_column(knobs["isa"], "lanes"), knobs["unroll"]
-        rows, columns, kept = volume(row_wise.rows), row_wise.longest, kept_values(row_wise, loads_too=False)
+        rows, columns, kept = volume(row_wise.rows), row_wise.longest, reused_values(row_wise, loads_too=False)
         mine, cycles, total = ceil_div(rows, knobs["threads"]), 0.0, 0.0
         both = zip(
             row_wise.passes,

@@ -14,7 +14,7 @@ from costmodel.backends.cpu.outer import PACK_CYCLES, TILE_CYCLES, TILES, Roles
 from costmodel.backends.cpu.sources import ISAS, isa_column
 from costmodel.kernels.codegen.accessors import epilogue_functions, operand_functions
 from costmodel.kernels.codegen.frame import Frame
-from costmodel.kernels.family import product_of
+from costmodel.kernels.family import gemm_of
 from costmodel.kernels.lowering.contraction import Access
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Loop, Operation, Plan, Storage, ceil_div, overlapped, round_up
@@ -42,7 +42,12 @@ class Pixels:
     @lru_cache(maxsize=1024)
     def of(stage: Stage) -> "Pixels | None":
         product = stage.contraction
-        if not product or len(product.x.own) < 2 or len(product.x.summed) != 3 or len(product.finish.along) > 1:
+        if (
+            not product
+            or len(product.x.own) < 2
+            or len(product.x.summed) != 3
+            or len(product.epilogue_access.along) > 1
+        ):
             return None
         (*images, p, q), (r, s, c) = product.x.own, product.x.summed
         affines = [affine for part in walk(product.x.value) for affine in part.affines]
@@ -63,7 +68,7 @@ class Winograd:
     def space(self, stage: Stage, device: Device) -> list[Schedule]:
         if not (pixels := Pixels.of(stage)):
             return []
-        product, isa, schedules = product_of(stage), device.isas[0], []
+        product, isa, schedules = gemm_of(stage), device.isas[0], []
         for tile, (mr, nv) in itertools.product(OUTPUT_TILES, TILES[ISAS[isa].registers][:2]):
             tiles = pixels.images * ceil_div(pixels.rows, tile) * ceil_div(pixels.columns, tile)
             panels = ceil_div(product.mnk[1], nv * ISAS[isa].lanes)
@@ -76,13 +81,13 @@ class Winograd:
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
         product, pixels, roles, frame = (
-            product_of(stage),
+            gemm_of(stage),
             _pixels(stage),
             Roles.of(stage, 0),
             Frame(stage, "c", schedule.fixed),
         )
         generated = operand_functions(frame, "a", pixels.access) + operand_functions(frame, "b", roles.b)
-        generated += epilogue_functions(frame, product.finish)
+        generated += epilogue_functions(frame, product.epilogue_access)
         knobs = {
             **{knob: schedule[knob] for knob in ("tile", "mr", "nv")},
             "image_rows": frame.size(pixels.rows),
@@ -94,7 +99,7 @@ class Winograd:
         return blocking.program(frame, generated, files, knobs, schedule, blocks, product.w.tensors)
 
     def plan(self, stage: Stage, knobs: Knobs, device: Device) -> Plan:
-        product, pixels, blocks = product_of(stage), _pixels(stage), self._blocking(stage, knobs)
+        product, pixels, blocks = gemm_of(stage), _pixels(stage), self._blocking(stage, knobs)
         lanes, mr, nv, tile = isa_column(knobs["isa"], "lanes"), knobs["mr"], knobs["nv"], knobs["tile"]
         k, points, row_blocks = float(pixels.channels), (tile + 2) ** 2, ceil_div(blocks.rows, blocks.mc)
         tiles, columns = round_up(blocks.rows, mr // 2) * 1.0 * blocks.batches, round_up(blocks.columns, lanes) * 1.0
@@ -116,7 +121,7 @@ class Winograd:
             "multiply": tiles / mr * points * k * panels * costs.step_cycles(mr * nv, mr + nv, knobs, device),
             "accumulate": tiles / mr * points * panels * TILE_CYCLES + sums / 4 * POINT_CYCLES / lanes,
             "store": stored * (costs.streams(product) / costs.FAR_BYTES_PER_CYCLE / 2),
-            "finish": stored / 4 * costs.value_cycles(product.finish, lanes),
+            "finish": stored / 4 * costs.value_cycles(product.epilogue_access, lanes),
         }
         us = {name: count / device.clock_mhz for name, count in cycles.items()}
         serial_us = sum(us[name] for name in ("pack", "copy", "accumulate", "store", "finish"))
@@ -163,7 +168,7 @@ class Winograd:
         )
 
     def _blocking(self, stage: Stage, knobs: Knobs) -> Blocking:
-        product, pixels, tile = product_of(stage), _pixels(stage), knobs["tile"]
+        product, pixels, tile = gemm_of(stage), _pixels(stage), knobs["tile"]
         n, k, nr, points = (
             product.mnk[1],
             pixels.channels,

@@ -16,12 +16,12 @@ from costmodel.backends.cuda.sources import architecture, prelude
 from costmodel.kernels.codegen.accessors import epilogue_functions, operand_functions
 from costmodel.kernels.codegen.body import aligned
 from costmodel.kernels.codegen.frame import CUDA_TYPES, Frame
-from costmodel.kernels.family import defines, device_code, product_of
-from costmodel.kernels.lowering.contraction import SUMS, Access, Image, Operand
+from costmodel.kernels.family import defines, device_code, gemm_of
+from costmodel.kernels.lowering.contraction import ACCUMULATOR, Access, Image, Operand
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.schedule import Schedule
 from costmodel.tasks.formula import Guard, walk
-from costmodel.tasks.parsing import LARGEST_SIZE
+from costmodel.tasks.parser import MAX_SIZE
 
 OPERAND_BYTES = 2  # of a tensor core's operand: float16 or bfloat16
 ACCUMULATOR_BYTES = 4  # float32
@@ -57,7 +57,7 @@ class OperandLoader:
 
 def supports(stage: Stage) -> bool:
     """Whether the stage is a GEMM whose sizes fit the kernels' 32-bit arithmetic."""
-    return stage.contraction is not None and max(stage.contraction.mnk) <= LARGEST_SIZE
+    return stage.contraction is not None and max(stage.contraction.mnk) <= MAX_SIZE
 
 
 @lru_cache(maxsize=1024)
@@ -66,7 +66,7 @@ def plain_operands(stage: Stage, w_transposed: bool = False) -> tuple[int, int] 
 
     They can if x is a dense matrix or image, w is a dense matrix, and both have the task's dtype.
     """
-    gemm = product_of(stage)
+    gemm = gemm_of(stage)
     x_is_dense = gemm.x.image or gemm.x.is_matrix()
     if gemm.x.batch or not x_is_dense or not gemm.w.is_matrix(w_transposed):
         return None
@@ -85,23 +85,23 @@ def operand_pointers(operands: tuple[int, int] | None) -> tuple[Pointer, Pointer
 
 def has_plain_output(stage: Stage) -> bool:
     """Whether the output is a dense [M, N] matrix of the task's dtype."""
-    return product_of(stage).stores_matrix and stage.output.dtype == stage.dtype
+    return gemm_of(stage).stores_matrix and stage.output.dtype == stage.dtype
 
 
 def contiguous_values(stage: Stage) -> int:
     """How many values of x lie together along K, which decides how wide a copy may be."""
-    x = product_of(stage).x
+    x = gemm_of(stage).x
     return x.image.channels if x.image else x.along_k.run
 
 
 def has_windows(stage: Stage) -> bool:
     """Whether K runs over several indices, as in a convolution, so that x's addresses take more arithmetic."""
-    return len(product_of(stage).x.summed) > 1
+    return len(gemm_of(stage).x.summed) > 1
 
 
 def copies_asynchronously(stage: Stage) -> bool:
     """Whether cp.async can copy both operands."""
-    gemm = product_of(stage)
+    gemm = gemm_of(stage)
     return all(OperandLoader.of(stage, operand, CHUNK_VALUES).asynchronous for operand in (gemm.x, gemm.w))
 
 
@@ -127,7 +127,7 @@ def assemble(
         The source, and the arguments that follow the operands: the output, split-K's partial tiles and counters,
         `struct Problem`, and the frame if any code is generated.
     """
-    gemm = product_of(stage)
+    gemm = gemm_of(stage)
     image = None if operand_width else gemm.x.image
     problem = (*gemm.mnk, schedule["splits"], *(image or NO_IMAGE))
     arguments: list[Argument] = [
@@ -143,7 +143,7 @@ def assemble(
         macros["bf16"] = 1
 
     generated = ""
-    if operand_width or gemm.epilogue is not SUMS or not has_plain_output(stage):
+    if operand_width or gemm.epilogue is not ACCUMULATOR or not has_plain_output(stage):
         frame = Frame(stage, "cuda", schedule.fixed)
         generated, generated_macros = _generate(frame, operand_width, max_epilogue_width)
         macros |= generated_macros
@@ -157,7 +157,7 @@ def _split_k_scratch(stage: Stage, schedule: Schedule) -> tuple[Scratch, Scratch
     """A partial tile for each split of each tile, and the counters by which the last split to finish knows it."""
     if schedule["splits"] == 1:
         return Scratch("partials", 0), Scratch("counters", 0)
-    partial_tiles = Grid.of(product_of(stage), schedule).tiles * schedule["splits"]
+    partial_tiles = Grid.of(gemm_of(stage), schedule).tiles * schedule["splits"]
     tile_bytes = ACCUMULATOR_BYTES * schedule["bm"] * schedule["bn"]
     partials = Scratch("partials", partial_tiles * tile_bytes, zeroed=False)
     return partials, Scratch("counters", COUNTER_BYTES * MAX_SPLIT_BLOCKS)
@@ -166,8 +166,8 @@ def _split_k_scratch(stage: Stage, schedule: Schedule) -> tuple[Scratch, Scratch
 def _generate(frame: Frame, operand_width: int | None, max_epilogue_width: int) -> tuple[str, dict[str, object]]:
     """The functions of the epilogue and, if asked for, of the operands; and the macros that describe them."""
     stage = frame.stage
-    gemm = product_of(stage)
-    epilogue_width = max_epilogue_width if gemm.finish.run % max_epilogue_width == 0 else 1
+    gemm = gemm_of(stage)
+    epilogue_width = max_epilogue_width if gemm.epilogue_access.run % max_epilogue_width == 0 else 1
     macros: dict[str, object] = {"fused": 1, "finish_width": epilogue_width, "operand": CUDA_TYPES[stage.dtype]}
     functions = ""
     if operand_width:
@@ -178,7 +178,7 @@ def _generate(frame: Frame, operand_width: int | None, max_epilogue_width: int) 
             macros[f"{name}_width"] = loader.width
             macros[f"{name}_transposed"] = int(loader.transposed)
             macros[f"{name}_async"] = int(loader.asynchronous)
-    functions += epilogue_functions(frame, gemm.finish, epilogue_width)
+    functions += epilogue_functions(frame, gemm.epilogue_access, epilogue_width)
     return prelude(frame) + functions + device_code("cuda/fused.cuh"), macros
 
 

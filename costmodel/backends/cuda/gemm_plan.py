@@ -14,8 +14,8 @@ from costmodel.backends.cuda import costs
 from costmodel.backends.cuda.gemm import ACCUMULATOR_BYTES, contiguous_values
 from costmodel.backends.cuda.grid import BAND, Grid
 from costmodel.backends.shapes import alignment
-from costmodel.kernels.family import product_of
-from costmodel.kernels.lowering.contraction import SUMS
+from costmodel.kernels.family import gemm_of
+from costmodel.kernels.lowering.contraction import ACCUMULATOR
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Loop, Operation, Plan, Storage, ceil_div, overlapped, round_up
 from costmodel.kernels.schedule import Knobs
@@ -91,7 +91,7 @@ class Traffic:
 
 def plan_gemm(stage: Stage, knobs: Knobs, block: ThreadBlock, device: Device) -> Plan:
     """The plan of schedules that have the knobs `bm`, `bn`, `bk` and `splits`, and run in such blocks."""
-    grid = Grid.of(product_of(stage), knobs)
+    grid = Grid.of(gemm_of(stage), knobs)
     if block.stream_k:
         work = _distribute_stream_k(grid, knobs["splits"], device)
     else:
@@ -102,7 +102,7 @@ def plan_gemm(stage: Stage, knobs: Knobs, block: ThreadBlock, device: Device) ->
     us["dram"] = traffic.from_dram / costs.dram_bytes_per_us(device)
     main_loop_us = overlapped(us["multiply"], us["shared"], us["l2"], us["latency"], us["dram"])
 
-    _, n, k = product_of(stage).mnk
+    _, n, k = gemm_of(stage).mnk
     serial_steps = work.waves * work.k_steps
     # The tiles that run at once, taken as a square of the output, read this many rows of x and of w.
     wave_side = np.sqrt(work.busy_sms * work.concurrent * knobs["bm"] * knobs["bn"])
@@ -184,7 +184,7 @@ def _distribute_stream_k(grid: Grid, splits: Column, device: Device) -> Distribu
 
 
 def _traffic(stage: Stage, knobs: Knobs, block: ThreadBlock, grid: Grid, work: Distribution, device: Device) -> Traffic:
-    gemm = product_of(stage)
+    gemm = gemm_of(stage)
     m, n, k = map(float, gemm.mnk)
     cluster_m = knobs.get("cluster", 1)
     cluster_n = knobs.get("cluster_n", 1)
@@ -228,7 +228,7 @@ def _cycles(
     stage: Stage, knobs: Knobs, block: ThreadBlock, work: Distribution, traffic: Traffic, device: Device
 ) -> dict[str, Column]:
     """What each part of the busiest SM would take if nothing overlapped it."""
-    gemm = product_of(stage)
+    gemm = gemm_of(stage)
     bm = knobs["bm"]
     bn = knobs["bn"]
     splits = knobs["splits"]
@@ -244,7 +244,11 @@ def _cycles(
 
     stored_bytes = work.waves * stage.item_bytes * np.minimum(bm, gemm.mnk[0]) * bn
     store_cycles = stored_bytes / (STORE_BYTES_PER_CYCLE * block.store_efficiency)
-    epilogue_instructions = 0 if gemm.epilogue is SUMS else instructions(gemm.finish.values, gemm.finish.along[-1], 1)
+    epilogue_instructions = (
+        0
+        if gemm.epilogue is ACCUMULATOR
+        else instructions(gemm.epilogue_access.values, gemm.epilogue_access.along[-1], 1)
+    )
     epilogue_cycles = work.per_sm * bm * bn * epilogue_instructions / costs.fma_lanes(device)
     return {
         "multiply": sm_steps * 2 * bm * bn * knobs["bk"] / block.flops_per_cycle,
@@ -259,7 +263,7 @@ def _cycles(
 def _loops(
     stage: Stage, knobs: Knobs, block: ThreadBlock, grid: Grid, work: Distribution, device: Device
 ) -> tuple[Loop, ...]:
-    m, n, k = product_of(stage).mnk
+    m, n, k = gemm_of(stage).mnk
     bm = knobs["bm"]
     bn = knobs["bn"]
     bk = knobs["bk"]

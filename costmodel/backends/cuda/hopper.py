@@ -6,7 +6,7 @@ from collectors.device import Device
 from collectors.program import TensorMap
 from costmodel.backends.cuda import gemm
 from costmodel.backends.cuda.sources import HOPPER_CAPABILITY
-from costmodel.kernels.family import product_of
+from costmodel.kernels.family import gemm_of
 from costmodel.kernels.lowering.contraction import Image
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column
@@ -29,7 +29,7 @@ def can_feed(stage: Stage, device: Device) -> bool:
         return False
     if not gemm.supports(stage) or not _operands(stage):
         return False
-    contraction = product_of(stage)
+    contraction = gemm_of(stage)
     if contraction.x.image and not _fits_im2col(contraction.x.image):
         return False
     _, n, _ = contraction.mnk
@@ -38,12 +38,12 @@ def can_feed(stage: Stage, device: Device) -> bool:
 
 def is_kn(stage: Stage) -> bool:
     """Whether the weights are stored [K, N], and not [N, K]."""
-    return not product_of(stage).w.is_matrix()
+    return not gemm_of(stage).w.is_matrix()
 
 
 def tensor_maps(stage: Stage, schedule: Schedule) -> tuple[TensorMap, TensorMap, TensorMap]:
     """The tensor maps of x, w and the output. Each block of a cluster loads a part of the operand that they share."""
-    contraction = product_of(stage)
+    contraction = gemm_of(stage)
     m, n, k = contraction.mnk
     x, w = _operands(stage) or (0, 1)
 

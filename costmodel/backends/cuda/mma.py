@@ -13,7 +13,7 @@ from costmodel.backends.cuda import costs, gemm
 from costmodel.backends.cuda.gemm_plan import FRAGMENT_STORE_EFFICIENCY, ThreadBlock, plan_gemm
 from costmodel.backends.cuda.grid import Grid, with_splits
 from costmodel.backends.cuda.sources import HOPPER_CAPABILITY
-from costmodel.kernels.family import device_code, product_of
+from costmodel.kernels.family import device_code, gemm_of
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Plan
 from costmodel.kernels.schedule import Knobs, Schedule
@@ -58,7 +58,7 @@ class Mma:
         if device.capability < MIN_CAPABILITY or stage.item_bytes != gemm.OPERAND_BYTES or not gemm.supports(stage):
             return []
         kernels = [knobs for knobs in KERNELS if _shared_bytes(knobs) <= device.block_shared_bytes]
-        return with_splits(self.name, product_of(stage), kernels)
+        return with_splits(self.name, gemm_of(stage), kernels)
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
         operands = _plain_operands(stage)
@@ -72,7 +72,7 @@ class Mma:
         )
         launch = Launch(
             (*gemm.operand_pointers(operands), *arguments),
-            grid=(Grid.of(product_of(stage), schedule).tiles * schedule["splits"],),
+            grid=(Grid.of(gemm_of(stage), schedule).tiles * schedule["splits"],),
             block=(_threads(schedule),),
             shared_bytes=_shared_bytes(schedule),
         )
@@ -122,7 +122,7 @@ def _registers(stage: Stage, knobs: Knobs, warp_outputs: Column) -> Column:
 
 def _plain_operands(stage: Stage) -> tuple[int, int] | None:
     """Without generated code, the kernel copies only whole chunks and stores only whole pairs."""
-    _, n, _ = product_of(stage).mnk
+    _, n, _ = gemm_of(stage).mnk
     if gemm.contiguous_values(stage) % gemm.CHUNK_VALUES != 0 or n % gemm.FRAGMENT_WIDTH != 0:
         return None
     return gemm.plain_operands(stage)

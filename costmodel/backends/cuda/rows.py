@@ -13,7 +13,7 @@ from collectors.program import Program
 from costmodel.backends.cuda import costs, sweep
 from costmodel.backends.shapes import strided_loads
 from costmodel.kernels.codegen.frame import Frame
-from costmodel.kernels.codegen.sweeps import kept_values, row_function
+from costmodel.kernels.codegen.sweeps import reused_values, row_function
 from costmodel.kernels.family import row_wise_of
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Plan, ceil_div, round_up
@@ -46,7 +46,7 @@ class CudaRows:
         if not row_wise:
             return []
         columns = row_wise.longest
-        has_values_to_keep = bool(kept_values(row_wise, loads_too=True))
+        has_values_to_keep = bool(reused_values(row_wise, loads_too=True))
         schedules = []
         for unroll, across in itertools.product(sweep.vector_widths(stage, columns), ROW_THREADS):
             half_would_idle = across * unroll >= 2 * columns
@@ -62,7 +62,7 @@ class CudaRows:
         frame = Frame(stage, "cuda", schedule.fixed)
         row_wise = row_wise_of(stage)
         rows = volume(row_wise.rows)
-        kept = kept_values(row_wise, loads_too=True) if schedule["items"] else []
+        kept = reused_values(row_wise, loads_too=True) if schedule["items"] else []
         return sweep.sweep_program(
             frame,
             schedule,
@@ -85,7 +85,7 @@ class CudaRows:
         trip_columns = knobs["unroll"] * knobs["across"]
         trips = ceil_div(columns, trip_columns)
 
-        if_keeping = sum(pass_instructions(row_wise, kept_values(row_wise, loads_too=True), 1))
+        if_keeping = sum(pass_instructions(row_wise, reused_values(row_wise, loads_too=True), 1))
         if_rereading = sum(pass_instructions(row_wise, [], 1))
         trip_instructions = knobs["unroll"] * np.where(keeps, if_keeping, if_rereading) + LOOP_INSTRUCTIONS * passes
         issued = sweep.INDEX_INSTRUCTIONS + trips * trip_instructions + REDUCTION_INSTRUCTIONS * reductions

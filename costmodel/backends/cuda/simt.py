@@ -10,7 +10,7 @@ from collectors.program import Launch, Program
 from costmodel.backends.cuda import costs, gemm
 from costmodel.backends.cuda.gemm_plan import ThreadBlock, plan_gemm
 from costmodel.backends.cuda.grid import Grid, with_splits
-from costmodel.kernels.family import device_code, product_of
+from costmodel.kernels.family import device_code, gemm_of
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Plan
 from costmodel.kernels.schedule import Knobs, Schedule
@@ -81,7 +81,7 @@ class Simt:
     def space(self, stage: Stage, device: Device) -> list[Schedule]:
         if not gemm.supports(stage):
             return []
-        return with_splits(self.name, product_of(stage), KERNELS)
+        return with_splits(self.name, gemm_of(stage), KERNELS)
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
         # The kernel itself reads only float32 and float16.
@@ -99,7 +99,7 @@ class Simt:
         )
         launch = Launch(
             (*gemm.operand_pointers(operands), *arguments),
-            grid=(Grid.of(product_of(stage), schedule).tiles * schedule["splits"],),
+            grid=(Grid.of(gemm_of(stage), schedule).tiles * schedule["splits"],),
             block=(_threads(schedule),),
         )
         return Program.of(source, launch)

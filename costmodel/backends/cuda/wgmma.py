@@ -13,7 +13,7 @@ from collectors.program import Launch, Program
 from costmodel.backends.cuda import costs, gemm, hopper
 from costmodel.backends.cuda.gemm_plan import FRAGMENT_STORE_EFFICIENCY, TMA_STORE_EFFICIENCY, ThreadBlock, plan_gemm
 from costmodel.backends.cuda.grid import Grid, with_splits
-from costmodel.kernels.family import device_code, product_of
+from costmodel.kernels.family import device_code, gemm_of
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Plan
 from costmodel.kernels.schedule import Knobs, Schedule
@@ -56,7 +56,7 @@ class Wgmma:
             kernels = [knobs for knobs in kernels if knobs["bn"] % hopper.SLAB == 0]
         if not gemm.has_plain_output(stage):
             kernels = [knobs for knobs in kernels if not knobs["tma_store"]]
-        return with_splits(self.name, product_of(stage), kernels)
+        return with_splits(self.name, gemm_of(stage), kernels)
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
         kn = hopper.is_kn(stage)
@@ -65,7 +65,7 @@ class Wgmma:
         source, arguments = gemm.assemble(stage, schedule, device, knobs, kernel)
         launch = Launch(
             (*hopper.tensor_maps(stage, schedule), *arguments),
-            grid=(Grid.of(product_of(stage), schedule).tiles * schedule["splits"],),
+            grid=(Grid.of(gemm_of(stage), schedule).tiles * schedule["splits"],),
             block=(_threads(schedule),),
             shared_bytes=_shared_bytes(schedule),
             persistent=True,

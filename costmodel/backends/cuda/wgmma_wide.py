@@ -11,7 +11,7 @@ from collectors.program import Launch, Program, Scratch, Value
 from costmodel.backends.cuda import costs, gemm, hopper
 from costmodel.backends.cuda.gemm_plan import ThreadBlock, plan_gemm
 from costmodel.backends.cuda.grid import BAND, MAX_BLOCKS, MAX_SPLIT_BLOCKS, SPLITS, Grid
-from costmodel.kernels.family import device_code, product_of
+from costmodel.kernels.family import device_code, gemm_of
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Plan
 from costmodel.kernels.schedule import Knobs, Schedule
@@ -53,7 +53,7 @@ class WgmmaWide:
     def space(self, stage: Stage, device: Device) -> list[Schedule]:
         if not hopper.can_feed(stage, device) or hopper.is_kn(stage):
             return []
-        product, schedules = product_of(stage), list[Schedule]()
+        product, schedules = gemm_of(stage), list[Schedule]()
         for tile, resident in itertools.product(TILES, (1, 2)):
             room = (device.near_bytes // resident - 1024) - _shared_bytes(stage, {**tile, "stages": 0})
             stages = min(MOST_STAGES, int(room // _stage_bytes(tile)))
@@ -83,7 +83,7 @@ class WgmmaWide:
             stage, schedule, device, knobs, kernel + device_code("cuda/wgmma_wide.cu"), max_epilogue_width=2 - swap
         )
         # No block waits for another cluster, so the result does not depend on their all running at once.
-        blocks = min(Grid.of(product_of(stage), schedule).tiles * schedule["splits"], device.units // cluster * cluster)
+        blocks = min(Grid.of(gemm_of(stage), schedule).tiles * schedule["splits"], device.units // cluster * cluster)
         partials = Scratch(
             "partials", (schedule["splits"] > 1) * 2 * blocks * 4 * schedule["bm"] * schedule["bn"], zeroed=False
         )
@@ -101,7 +101,7 @@ class WgmmaWide:
         bm, bn, swap, team = knobs["bm"], knobs["bn"], knobs["swap"], _team(knobs)
         rows, columns = bm + swap * (bn - bm), bn + swap * (bm - bn)
         # With turns, only the last tile's store is waited for.
-        hidden = np.where(knobs["turns"], np.ceil(Grid.of(product_of(stage), knobs).tiles / device.units), 1)
+        hidden = np.where(knobs["turns"], np.ceil(Grid.of(gemm_of(stage), knobs).tiles / device.units), 1)
         block = ThreadBlock(
             threads=_threads(knobs),
             shared_bytes=_shared_bytes(stage, knobs),

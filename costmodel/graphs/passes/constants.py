@@ -3,7 +3,7 @@
 from typing import Any
 
 from costmodel.graphs.graph import Graph, KernelNode, Node
-from costmodel.tasks.printing import canonical
+from costmodel.tasks.printer import canonical
 
 
 def fold_constants(graph: Graph) -> None:

@@ -9,7 +9,7 @@ from costmodel.graphs.graph import Graph, KernelNode, read_by
 from costmodel.graphs.operators import PRODUCTS
 from costmodel.kernels.lowering.fusion import fuses_whole
 from costmodel.tasks.formula import Formula
-from costmodel.tasks.printing import canonical
+from costmodel.tasks.printer import canonical
 
 LIGHT = frozenset({"elementwise", "batch_norm"})
 MOST_STATEMENTS = 24

@@ -2,7 +2,7 @@
 
 from costmodel.kernels.codegen.body import Body
 from costmodel.kernels.codegen.frame import Frame
-from costmodel.kernels.lowering.contraction import SUMS, Access
+from costmodel.kernels.lowering.contraction import ACCUMULATOR, Access
 from costmodel.kernels.lowering.loops import loads
 from costmodel.tasks.formula import Guard, Load, walk
 
@@ -33,11 +33,11 @@ def epilogue_functions(frame: Frame, access: Access, width: int = 1) -> str:
     epilogue, place = access.values
     assert isinstance(place, Load)
     finished, finish, fetch = (_body(frame, access, width) for _ in range(3))
-    finished.known[SUMS] = finish.known[SUMS] = "sums[u]"
+    finished.known[ACCUMULATOR] = finish.known[ACCUMULATOR] = "sums[u]"
     finished.add(f"EACH sums[u] = {finished.value(epilogue)};")
     finish.add("finished(f, given[0], given[1], given[2], step, mask, sums);")
     finish.lines.insert(0, "  const count given[] = {batch, across, start};")
-    finish.store(place, SUMS)
+    finish.store(place, ACCUMULATOR)
     for load in loads(epilogue, place):
         if {access.across[-1], access.along[-1]} <= load.free:
             fetch.add(f"PREFETCH({fetch.address(load)});")

@@ -26,7 +26,7 @@ def nest_function(frame: Frame, nest: Nest, width: int) -> str:
     return body.function("void tile(const Frame* f, count outer, offset top, offset bottom, offset begin, offset end)")
 
 
-def kept_values(row_wise: RowWise, loads_too: bool) -> list[Value]:
+def reused_values(row_wise: RowWise, loads_too: bool) -> list[Value]:
     """What later passes would compute again. Reading a contiguous row again is free where there is a cache."""
     kept: list[Value] = []
     earlier: set[Value] = set()

@@ -10,7 +10,7 @@ from costmodel.kernels.lowering.loops import Group, coalesced, loads, stride, wi
 from costmodel.tasks.affine import Affine, Index, plain, row_major, volume
 from costmodel.tasks.formula import Call, Guard, Load, Reduce, Shape, Value, call, factors, rewritten, substituted, walk
 
-SUMS = Load("sums", (Affine(),))  # stands for the product in an epilogue
+ACCUMULATOR = Load("sums", (Affine(),))  # stands for the product in an epilogue
 MOST_FACTORS = 6
 FEWEST_WORTH_TILING = 4  # rows, columns and terms
 
@@ -119,7 +119,7 @@ class Operand:
 class Contraction:
     x: Operand
     w: Operand
-    epilogue: Value  # of `SUMS`
+    epilogue: Value  # of `ACCUMULATOR`
     place: Load  # of the output
 
     @cached_property
@@ -131,7 +131,7 @@ class Contraction:
         return volume(self.x.own), volume(self.w.own), volume(self.x.summed)
 
     @cached_property
-    def finish(self) -> Access:
+    def epilogue_access(self) -> Access:
         return Access.of([self.epilogue, self.place], self.x.batch, self.x.own, self.w.own)
 
     @cached_property
@@ -160,8 +160,8 @@ def contraction_of(value: Value, output: Load, indices: Group, shapes: Mapping[s
         operands.append(Operand(offsets, batch, own, summed, _image(side, own, summed, shapes)))
     unused = dict.fromkeys(set(indices) - set(used), Affine())  # each has extent 1
     epilogue, place = (
-        substituted(with_offsets(part, {**shapes, SUMS.tensor: (1,)}), unused)
-        for part in (rewritten(value, lambda part: SUMS if part is product else part), output)
+        substituted(with_offsets(part, {**shapes, ACCUMULATOR.tensor: (1,)}), unused)
+        for part in (rewritten(value, lambda part: ACCUMULATOR if part is product else part), output)
     )
     assert isinstance(place, Load)
     return Contraction(operands[0], operands[1], epilogue, place)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from costmodel.kernels.lowering.inlining import Inliner
+from costmodel.kernels.lowering.inliner import Inliner
 from costmodel.kernels.lowering.loops import loads
-from costmodel.kernels.lowering.splitting import in_shares, separated
+from costmodel.kernels.lowering.splitter import in_shares, separated
 from costmodel.kernels.lowering.stage import Stage, Tensor
 from costmodel.tasks.formula import Call, Formula, Statement, walk
 from costmodel.tasks.operators import Operator
@@ -121,4 +121,4 @@ class _Cutter:
                 if name not in stored:
                     users.setdefault(name, set()).update(users.get(statement.name, ()))
         repeated = [s for s in self._formula.statements if len(users.get(s.name, ())) > 1]
-        return [s.name for s in repeated if self.stage(s, stored).has_matrix_product]
+        return [s.name for s in repeated if self.stage(s, stored).has_large_gemm]

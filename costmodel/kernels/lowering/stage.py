@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from costmodel.kernels.lowering.contraction import SUMS, Contraction, contraction_of, is_worth_tiling
+from costmodel.kernels.lowering.contraction import ACCUMULATOR, Contraction, contraction_of, is_worth_tiling
 from costmodel.kernels.lowering.loops import Group
 from costmodel.kernels.lowering.nest import Nest, nests_of
 from costmodel.kernels.lowering.row_wise import RowWise, row_wise_of
@@ -66,21 +66,21 @@ class Stage:
         return [part for part in walk(self.value) if isinstance(part, Reduce)]
 
     @cached_property
-    def has_matrix_product(self) -> bool:
+    def has_large_gemm(self) -> bool:
         return any(map(is_worth_tiling, self.reductions))
 
     @property
     def is_gemm(self) -> bool:
         """Whether the GEMM families may run it. Tiles gain nothing for a batch of contractions with little reuse."""
-        return self.contraction is not None and (self.has_matrix_product or self.contraction.batches == 1)
+        return self.contraction is not None and (self.has_large_gemm or self.contraction.batches == 1)
 
     @property
-    def is_plain_product(self) -> bool:
+    def is_plain_gemm(self) -> bool:
         """Whether it is a `linear` or a `conv2d` and no more, however thin."""
         product = self.contraction
         return bool(
             product
-            and product.epilogue is SUMS
+            and product.epilogue is ACCUMULATOR
             and (product.x.image or product.x.is_matrix())
             and product.w.is_matrix()
         )
@@ -106,7 +106,7 @@ class Stage:
         """Whether some family computes it in one kernel, without repeating a reduction or leaving a product untiled."""
         if sum(1 for _ in walk(self.value)) > MOST_PARTS:
             return False
-        return bool(self.contraction) or (not self.has_matrix_product and (self.nests_well or bool(self.row_wise)))
+        return bool(self.contraction) or (not self.has_large_gemm and (self.nests_well or bool(self.row_wise)))
 
     @property
     def _parts(self) -> tuple[Value, Load, Group, dict[str, Shape]]:

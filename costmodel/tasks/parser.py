@@ -14,12 +14,12 @@ from costmodel.tasks.formula import Constant, Formula, Load, Position, Reduce, S
 from costmodel.tasks.functions import FUNCTIONS, INFIX, REDUCTIONS
 from costmodel.tasks.syntax import Text
 
-LARGEST_SIZE = 2**31 - 2**16  # kernels hold sizes in 32 bits, and round them up to whole tiles
+MAX_SIZE = 2**31 - 2**16  # kernels hold sizes in 32 bits, and round them up to whole tiles
 LARGEST_TENSOR = 2**48
-MOST_AXES = 8
+MAX_AXES = 8
 MOST_INPUTS = 64
 WIDEST_PADDING = 1024  # beyond the axis's own size
-LARGEST_NUMBER = 3.4028235e38
+MAX_NUMBER = 3.4028235e38
 
 NUMBERS = {"inf": math.inf, "pi": math.pi}
 BINARY = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
@@ -70,12 +70,10 @@ def _shape(name: str, shape: Any) -> Shape:
         sizes = tuple(operator.index(size) for size in listed if not isinstance(size, bool))
     except TypeError:
         listed, sizes = [shape], ()
-    if len(sizes) != len(listed) or not all(1 <= size <= LARGEST_SIZE for size in sizes):
-        raise TaskError(
-            f"the shape of {name} is {str(shape)[:80]}, but must be whole numbers from 1 to {LARGEST_SIZE:,}"
-        )
-    if len(sizes) > MOST_AXES or math.prod(sizes) > LARGEST_TENSOR:
-        raise TaskError(f"the shape of {name} is past the limits of {MOST_AXES} axes and 2^48 values")
+    if len(sizes) != len(listed) or not all(1 <= size <= MAX_SIZE for size in sizes):
+        raise TaskError(f"the shape of {name} is {str(shape)[:80]}, but must be whole numbers from 1 to {MAX_SIZE:,}")
+    if len(sizes) > MAX_AXES or math.prod(sizes) > LARGEST_TENSOR:
+        raise TaskError(f"the shape of {name} is past the limits of {MAX_AXES} axes and 2^48 values")
     return sizes
 
 
@@ -156,7 +154,7 @@ class _Reader:
     def _value(self, node: ast.expr, scope: Scope) -> Value:
         match node:
             case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
-                if abs(number) > LARGEST_NUMBER:
+                if abs(number) > MAX_NUMBER:
                     raise self._text.error(node, "this number is too large for float32")
                 return Constant(float(number))
             case ast.Name(id=name) if name in scope and self._known.get(name) != ():
@@ -198,7 +196,7 @@ class _Reader:
         own: dict[str, Variable] = {}
         for keyword in node.keywords:
             extent = getattr(keyword.value, "value", None)
-            if not keyword.arg or keyword.arg in scope or type(extent) is not int or not 1 <= extent <= LARGEST_SIZE:
+            if not keyword.arg or keyword.arg in scope or type(extent) is not int or not 1 <= extent <= MAX_SIZE:
                 raise self._text.error(keyword, "this must give a reduced index its extent, as in r=3")
             own[keyword.arg] = self._declare(keyword.arg, node, keyword)
             self._extents[own[keyword.arg]] = extent
@@ -212,10 +210,8 @@ class _Reader:
                 "rename one, or use two statements",
             )
         indices = tuple(map(self._index, own.values()))
-        if volume(indices) > LARGEST_SIZE:
-            raise self._text.error(
-                node, f"this {kind} has {volume(indices):,} terms, and the limit is {LARGEST_SIZE:,}"
-            )
+        if volume(indices) > MAX_SIZE:
+            raise self._text.error(node, f"this {kind} has {volume(indices):,} terms, and the limit is {MAX_SIZE:,}")
         return Reduce(kind, indices, self._value(node.args[0], {**scope, **own}))
 
     def _load(self, node: ast.expr, tensor: ast.Name, axes: list[ast.expr], scope: Scope) -> Value:
