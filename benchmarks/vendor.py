@@ -17,7 +17,7 @@ from collectors.builder import Builder
 from collectors.collector import Collector
 from collectors.program import Source
 from collectors.targets import find_targets
-from costmodel.backends.cpu.sources import ISAS
+from costmodel.backends.cpu.isas import ISAS
 from costmodel.backends.cuda.costs import tensor_flops
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.plots import plot_speed_ups

@@ -8,7 +8,7 @@ import pandas as pd
 
 from collectors.device import Device
 from collectors.errors import DatasetError
-from costmodel.backends.cpu.sources import ISAS
+from costmodel.backends.cpu.isas import ISAS
 from costmodel.backends.registry import FAMILIES
 from costmodel.data.groups import recorded_task
 from costmodel.data.schedules import recorded_schedule

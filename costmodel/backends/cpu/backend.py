@@ -10,9 +10,10 @@ from collectors.device import Target
 from collectors.program import Launcher, Source
 from costmodel.backends.cpu.caller import CpuCaller
 from costmodel.backends.cpu.dot import Dot
+from costmodel.backends.cpu.nest import CpuNest
 from costmodel.backends.cpu.outer import Outer
+from costmodel.backends.cpu.rows import CpuRows
 from costmodel.backends.cpu.rules import RULES
-from costmodel.backends.cpu.sweeps import Nest, Rows
 from costmodel.backends.cpu.winograd import Winograd
 from costmodel.backends.interface import Backend, Caller, HostCosts, ReplaySizing, TaskSizing
 from costmodel.backends.timing import HostTimer, Timer
@@ -27,7 +28,7 @@ class CpuBackend(Backend):
     language = "c"
     source_suffix = "c"
     dtypes = ("float32",)
-    families = (Outer(), Dot(), Winograd(), Rows(), Nest())
+    families = (Outer(), Dot(), Winograd(), CpuRows(), CpuNest())
     gemm_tiers = (("outer", "dot", "winograd"),)
     row_family = "rows"
     nest_family = "nest"

@@ -1,134 +1,85 @@
-"""What the CPU's product families share: threads, cache blocks and the launch."""
+"""The cache blocks of a CPU GEMM. As in BLIS, `mc`, `nc` and `kc` are a block's rows, columns and depth."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from collectors.device import Device
-from collectors.program import Launch, Pointer, Program, Scratch, Step, Value
-from costmodel.backends.cpu import sources
-from costmodel.kernels.codegen.frame import Frame
+from costmodel.backends.cpu.isas import LINE_VALUES
+from costmodel.backends.cpu.threads import row_threads
 from costmodel.kernels.lowering.contraction import Access
 from costmodel.kernels.plan import Column, Loop, ceil_div, round_up
-from costmodel.kernels.schedule import Knobs, Schedule
+from costmodel.kernels.schedule import Knobs
 
-SHORTEST_SPAN = 48  # below this, reading a filter row in place costs more in short loops than the copy that it saves
-
-
-def thread_grids(device: Device, batches: int, row_tiles: int, column_tiles: int) -> list[dict[str, int]]:
-    """Each way to lay out threads that leaves none without work."""
-    grids = [(1, 1, 1)]
-    for threads in sorted({device.units, device.units // 2, device.units // 8} - {0, 1}):
-        divisors = [count for count in range(1, threads + 1) if threads % count == 0]
-        for deep in sorted({1, max(count for count in divisors if count <= batches)}):
-            each = threads // deep
-            fitting = [
-                across
-                for across in divisors
-                if each % across == 0 and across <= column_tiles and each // across <= row_tiles
-            ]
-            # Threads read least when their rectangles are near square; the extremes avoid repeating the packing.
-            squarest = sorted(fitting, key=lambda across: row_tiles * across / each + 3 * column_tiles / across)
-            chosen = {*squarest[:2], *(fitting[:1] + fitting[-1:] if threads == device.units else [])}
-            grids += [(threads, deep, across) for across in sorted(chosen)]
-    return [dict(zip(("threads", "batch_threads", "column_threads"), grid, strict=True)) for grid in grids]
-
-
-def row_threads(knobs: Knobs) -> Column:
-    return knobs["threads"] // (knobs["batch_threads"] * knobs["column_threads"])
-
-
-def useful_sizes(sizes: tuple[int, ...], extent: int) -> list[int]:
-    """Block sizes up to the first that covers the extent; larger ones would give the same program."""
-    return [size for size, smaller in zip(sizes, (0, *sizes), strict=False) if smaller < extent]
-
-
-def share(extent: Column, tile: Column, parts: Column) -> Column:
-    """The most that any thread gets of an extent."""
-    return np.minimum(extent, ceil_div(ceil_div(extent, tile), parts) * tile)
-
-
-def balanced(extent: Column, limit: Column, tile: Column) -> Column:
-    """A block size that cuts the extent as often as `limit` would, but leaves no sliver at the end."""
-    return round_up(ceil_div(extent, ceil_div(extent, limit)), tile)
+MIN_SPAN = 48  # below this, reading a filter row in place costs more in short loops than the copy that it saves
 
 
 @dataclass(frozen=True, kw_only=True)
 class Blocking:
-    """The blocks that really run, for one schedule or an array of them. Plans and launches both read it."""
+    """The blocks that really run, for one schedule or an array of them. Plans and launches both read it.
 
-    sizes: tuple[Column, Column, Column, int]  # the rows of a and of b, K, and the batches
-    batches: Column  # of the busiest thread
-    rows: Column
-    columns: Column
+    A kernel multiplies a[m, k] by b[n, k] in each batch. Its family decides what a and b are.
+    """
+
+    m: Column
+    n: Column
+    k: int
+    batches: int
+    thread_batches: Column  # the share of the busiest thread
+    thread_rows: Column
+    thread_columns: Column
     mc: Column
     nc: Column
     kc: Column
-    span: Column
-    scratch_values: Column  # per thread
-    packed_values: Column = 0
-
-    def thread_loops(self, knobs: Knobs) -> tuple[Loop, ...]:
-        return (
-            Loop("batches", None, self.batches, knobs["batch_threads"]),
-            Loop("parallel_rows", "batches", row_threads(knobs), self.rows),
-            Loop("parallel_columns", "parallel_rows", knobs["column_threads"], self.columns),
-        )
+    span: Column  # no block of K crosses a multiple of this
+    scratch_values: Column  # of each thread
+    packed_values: Column = 0  # of b, if a first step packs it
 
     @property
     def k_blocks(self) -> Column:
-        return self.sizes[2] // self.span * ceil_div(self.span, self.kc)
+        return self.k // self.span * ceil_div(self.span, self.kc)
+
+    @property
+    def row_blocks(self) -> Column:
+        return ceil_div(self.thread_rows, self.mc)
+
+    def thread_loops(self, knobs: Knobs) -> tuple[Loop, ...]:
+        """The outermost loops of a plan."""
+        return (
+            Loop("batches", None, self.thread_batches, knobs["batch_threads"]),
+            Loop("parallel_rows", "batches", row_threads(knobs), self.thread_rows),
+            Loop("parallel_columns", "parallel_rows", knobs["column_threads"], self.thread_columns),
+        )
 
 
-def depth_blocks(k: int, run: Column, limit: Column) -> tuple[Column, Column]:
-    """(kc, span). Blocks that stay within a run, such as a filter's row, can be read in place."""
-    span = np.where((run >= SHORTEST_SPAN) & (limit < 2 * run), run, k)
-    return np.minimum(balanced(span, limit, 16), span), span
+def useful_sizes(sizes: Sequence[int], extent: int) -> list[int]:
+    """The rising block sizes up to the first that covers the extent. Larger ones would give the same program."""
+    useful = []
+    for size in sizes:
+        useful.append(size)
+        if size >= extent:
+            break
+    return useful
 
 
-def run_in_place(access: Access) -> int:
-    return access.run if access.in_memory else 0
+def balanced(extent: Column, limit: Column, tile: Column) -> Column:
+    """A block size in whole tiles that cuts the extent as often as `limit` would, but leaves no sliver at the end."""
+    blocks = ceil_div(extent, limit)
+    return round_up(ceil_div(extent, blocks), tile)
+
+
+def depth_blocks(k: int, limit: Column, operands: Iterable[Access]) -> tuple[Column, Column]:
+    """The (kc, span) that cut K into blocks of about `limit` values.
+
+    A block that stays within a run of the operands, such as a filter's row, can be read in place. So blocks keep to
+    the runs, unless these are short, or a block would hold two or more.
+    """
+    run = min((operand.run for operand in operands if operand.in_memory), default=0)
+    span = np.where((run >= MIN_SPAN) & (limit < 2 * run), run, k)
+    kc = np.minimum(balanced(span, limit, LINE_VALUES), span)
+    return kc, span
 
 
 def copy_stride(length: Column) -> Column:
-    return round_up(length, 16) + 16
-
-
-def program(
-    frame: Frame,
-    generated: str,
-    files: Sequence[str],
-    knobs: Mapping[str, object],
-    schedule: Schedule,
-    blocks: Blocking,
-    packs: set[str],
-) -> Program:
-    """`packs` names the tensors that a first step packs, if there is one. It runs once if they are all frozen."""
-    scratch_values = int(round_up(blocks.scratch_values, 16))
-    parts = schedule["batch_threads"], row_threads(schedule), schedule["column_threads"]
-    sizes = [
-        *blocks.sizes,
-        blocks.mc,
-        blocks.nc,
-        blocks.kc,
-        blocks.span,
-        schedule.get("pack", 0),
-        *parts,
-        scratch_values,
-    ]
-    problem, fixed = sources.problem(sizes, schedule.fixed)
-    source, tensors = sources.source(frame, generated, files, schedule["isa"], {**knobs, **fixed}), frame.stage.tensors
-    scratch = Scratch("blocks", 4 * scratch_values * schedule["threads"])
-    packed = Scratch("packed", 4 * int(blocks.packed_values), zeroed=False)
-    steps = [Step(source, Launch((problem, Value(b"\0"), scratch, packed, *frame.arguments())))]
-    if packs:
-        read = (
-            Value(b"") if isinstance(a, Pointer) and tensors[a.buffer].name not in packs else a
-            for a in frame.arguments()
-        )
-        once = all(tensor.frozen for tensor in tensors if tensor.name in packs)
-        steps.insert(
-            0, Step(source, Launch((problem, Value(b"\1"), replace(scratch, name="packing"), packed, *read), once=once))
-        )
-    return Program(tuple(steps))
+    """How far apart copied rows lie, as in gemm.h: a line more than they need, so that they use other cache sets."""
+    return round_up(length, LINE_VALUES) + LINE_VALUES

@@ -46,9 +46,13 @@ static void prepare(struct Job job, long part, long parts) {}
 static void compute(struct Job job) {
   const Frame* f = job.f;
   const struct Problem* p = job.p;
-  const struct Range rows = share(p->M, MR, job.row_part, p->row_parts), columns = share(p->N, NR, job.column_part, p->column_parts);
+  const struct Range rows = share(p->M, MR, job.row_part, p->row_parts),
+                     columns = share(p->N, NR, job.column_part, p->column_parts);
   const long stride = copy_stride(p->nc), batch = job.batch;
-  float *a_copies = job.scratch, *b_copies = a_copies + p->mc * copy_stride(p->kc), *block = b_copies + NR * copy_stride(p->kc);
+  // `_blocking` in dot.py sizes these regions.
+  float *a_copies = job.scratch,
+        *b_copies = a_copies + p->mc * copy_stride(p->kc),
+        *block = b_copies + NR * copy_stride(p->kc);
   const float *a[p->mc], *b[NR];
   for (long i0 = rows.begin; i0 < rows.end; i0 += p->mc) {
     const long height = least(p->mc, rows.end - i0);
@@ -64,7 +68,7 @@ static void compute(struct Job job) {
         const long slice = ahead ? ceil_div(depth, height / MR) : 0;
         long i = 0;
         for (long fetched = 0, due = slice; i + MR <= height; i += MR, due += slice) {
-          for (; fetched < least(due, depth); fetched += 16)
+          for (; fetched < least(due, depth); fetched += LINE_VALUES)
             for (long r = 0; r < ahead; r++) PREFETCH(b_address(f, batch, j + NR + r, k, fetched));
           micro_kernel(MR, a + i, b, depth, c + i * stride, stride, width, k);
         }

@@ -1,132 +1,194 @@
-"""The `dot` family: micro-kernels of dot products, with nothing transposed."""
+"""The `dot` family: a blocked GEMM whose micro-kernels are dot products, with nothing transposed. It suits a thin x.
+
+A block of x (`mc` by `kc`) stays in cache while strips of `nr` rows of w stream past it, `mr` rows of x at a time.
+With `pack`, the block is copied even where it could be read in place.
+"""
+
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
 from collectors.device import Device
 from collectors.program import Program
-from costmodel.backends.cpu import blocking, costs
-from costmodel.backends.cpu.blocking import Blocking, balanced, copy_stride, row_threads, share, useful_sizes
-from costmodel.backends.cpu.sources import ISAS, isa_column
-from costmodel.kernels.codegen.accessors import epilogue_functions, operand_functions
+from costmodel.backends.cpu import costs, gemm_plan
+from costmodel.backends.cpu.blocking import Blocking, balanced, copy_stride, depth_blocks, useful_sizes
+from costmodel.backends.cpu.gemm import accessors, gemm_program
+from costmodel.backends.cpu.gemm_plan import copied_share, step_cycles, value_cycles
+from costmodel.backends.cpu.isas import COMPUTE_BYTES, ISAS, lanes_of
+from costmodel.backends.cpu.threads import largest_share, row_threads, thread_grids
 from costmodel.kernels.codegen.frame import Frame
 from costmodel.kernels.family import gemm_of
-from costmodel.kernels.lowering.contraction import Access
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Loop, Operation, Plan, Storage, ceil_div, overlapped, round_up
 from costmodel.kernels.schedule import Knobs, Schedule
 
-# (rows of x, rows of w). A narrower form than the CPU's best gets only the first.
-TILES = {16: ((3, 4), (2, 4), (1, 8), (1, 4)), 32: ((4, 6), (4, 4), (2, 8), (1, 8))}
+# By the number of vector registers: each (mr, nr). An instruction set narrower than the CPU's best gets only the first.
+REGISTER_TILES = {16: ((3, 4), (2, 4), (1, 8), (1, 4)), 32: ((4, 6), (4, 4), (2, 8), (1, 8))}
 ROW_BLOCKS = (12, 36, 108)
 DEPTH_BLOCKS = (512, 2048, 8192)
-TOTAL_CYCLES = 5  # to add up a vector's lanes and store the result
+
+HORIZONTAL_SUM_CYCLES = 5  # to add up a vector's lanes and store the result
+TAIL_TERM_CYCLES = 3  # for each value of K that whole vectors leave over
+X_MISS_SHARE = 0.5  # of the time to fetch x, which the thread waits for
 
 
 class Dot:
-    name, version, kind = "dot", 2, "cpu"
-    knobs = ("isa", "mr", "nr", "mc", "kc", "pack", "threads", "batch_threads", "column_threads")
-    compiled = knobs[:3]
+    name = "dot"
+    version = 2
+    kind = "cpu"
+    compiled = ("isa", "mr", "nr")
+    knobs = (*compiled, "mc", "kc", "pack", "threads", "batch_threads", "column_threads")
 
     def space(self, stage: Stage, device: Device) -> list[Schedule]:
-        if not (product := stage.contraction):
+        if not stage.contraction:
             return []
-        (m, n, k), packs = product.mnk, (0, 1) if _operands(stage)[0].in_memory else (0,)
         return [
-            Schedule.of(self.name, isa=isa, mr=mr, nr=nr, mc=mc, kc=kc, pack=pack, **grid)
-            for isa in device.isas
-            for mr, nr in TILES[ISAS[isa].registers][: None if isa == device.isas[0] else 1]
-            for grid in blocking.thread_grids(device, product.batches, ceil_div(m, mr), ceil_div(n, nr))
-            for mc in useful_sizes(ROW_BLOCKS, ceil_div(m, row_threads(grid)))
-            for kc in useful_sizes(DEPTH_BLOCKS, k)
-            for pack in packs
+            Schedule.of(self.name, isa=isa, **knobs) for isa in device.isas for knobs in _tilings(stage, device, isa)
         ]
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
-        frame, (a, b) = Frame(stage, "c", schedule.fixed), _operands(stage)
-        generated = operand_functions(frame, "a", a) + operand_functions(frame, "b", b)
-        generated += epilogue_functions(frame, gemm_of(stage).epilogue_access)
-        knobs, blocks = {"mr": schedule["mr"], "nr": schedule["nr"]}, self._blocking(stage, schedule)
-        return blocking.program(frame, generated, ("product.h", "dot.c"), knobs, schedule, blocks, set())
+        gemm = gemm_of(stage)
+        frame = Frame(stage, "c", schedule.fixed)
+        return gemm_program(
+            frame,
+            schedule,
+            _blocking(stage, schedule),
+            generated=accessors(frame, gemm.x.along_runs, gemm.w.along_runs),
+            files=("dot.c",),
+            knobs={"mr": schedule["mr"], "nr": schedule["nr"]},
+        )
 
     def plan(self, stage: Stage, knobs: Knobs, device: Device) -> Plan:
-        product, blocks, (a, b) = gemm_of(stage), self._blocking(stage, knobs), _operands(stage)
-        lanes, mr, nr, k = isa_column(knobs["isa"], "lanes"), knobs["mr"], knobs["nr"], float(product.mnk[2])
-        rows, columns = blocks.rows * 1.0, round_up(blocks.columns, nr) * 1.0 * blocks.batches
-        row_blocks, k_blocks = ceil_div(blocks.rows, blocks.mc), blocks.k_blocks
-        block_bytes, strip_bytes = 4 * np.minimum(blocks.mc, rows) * blocks.kc, 4 * nr * blocks.kc
+        gemm = gemm_of(stage)
+        x = gemm.x.along_runs
+        w = gemm.w.along_runs
+        blocks = _blocking(stage, knobs)
+        item_bytes = stage.item_bytes
+        lanes = lanes_of(knobs["isa"])
+        mr = knobs["mr"]
+        nr = knobs["nr"]
+        k = float(blocks.k)
 
-        whole_tiles, single_rows = blocks.rows // mr, blocks.rows % mr
-        fma = (columns / nr * k / lanes) * (
-            whole_tiles * costs.step_cycles(mr * nr, mr + nr, knobs, device)
-            + single_rows * costs.step_cycles(nr, 1 + nr, knobs, device)
-        )
-        streamed, stored = 4 * columns * k * row_blocks, 4 * rows * columns
-        x_reads, w_reads = stored / nr * k, 4 * columns * k * (whole_tiles + single_rows)
-        reread = x_reads * costs.spilled(block_bytes + strip_bytes, device.near_bytes) * (
-            1 + costs.spilled(block_bytes, device.l2_bytes)
-        ) + w_reads * costs.spilled(strip_bytes + 4 * mr * blocks.kc, device.near_bytes)
-        gathered, x_bytes = costs.copied_share(a, blocks.span), 4 * rows * k * blocks.batches
-        copied, w_copied = x_bytes * np.maximum(knobs["pack"], gathered), streamed * costs.copied_share(b, blocks.span)
+        # The work of the busiest thread, with its padding. Rows that fill no tile go one at a time.
+        rows = 1.0 * blocks.thread_rows
+        columns = 1.0 * round_up(blocks.thread_columns, nr) * blocks.thread_batches
+        strips = columns / nr
+        whole_tiles, single_rows = divmod(blocks.thread_rows, mr)
+        row_tiles = whole_tiles + single_rows
+        k_blocks = blocks.k_blocks
+
+        # What it keeps in the caches.
+        run_bytes = item_bytes * blocks.kc
+        block_bytes = np.minimum(blocks.mc, rows) * run_bytes
+        strip_bytes = nr * run_bytes
+        x_l1_misses = costs.miss_share(block_bytes + strip_bytes, device.near_bytes)
+        x_l2_misses = costs.miss_share(block_bytes, device.l2_bytes)
+        w_l1_misses = costs.miss_share(strip_bytes + mr * run_bytes, device.near_bytes)
+
+        # What it moves.
+        x_values = rows * k * blocks.thread_batches
+        w_values = columns * k * blocks.row_blocks
+        gathered_share = copied_share(x, blocks.span)
+        x_copied_values = x_values * np.maximum(knobs["pack"], gathered_share)
+        w_copied_values = w_values * copied_share(w, blocks.span)
+        x_copied_bytes = item_bytes * x_copied_values
+        w_bytes = item_bytes * w_values
+        outputs = rows * columns
+        output_bytes = item_bytes * outputs
+        accumulated_bytes = COMPUTE_BYTES * outputs
+        x_read_bytes = output_bytes / nr * k  # by the micro-kernels
+        w_read_bytes = item_bytes * columns * k * row_tiles
+        reread_bytes = x_read_bytes * x_l1_misses * (1 + x_l2_misses) + w_read_bytes * w_l1_misses
+
+        # How long each part would take alone, in cycles.
+        copying = x_copied_values * value_cycles(x, lanes) + w_copied_values * value_cycles(w, lanes)
+        tile_step = step_cycles(mr * nr, mr + nr, knobs, device)
+        single_row_step = step_cycles(nr, 1 + nr, knobs, device)
+        tails = TAIL_TERM_CYCLES * (blocks.span % lanes) * k / blocks.span
         cycles = {
-            "copy": (copied * costs.value_cycles(a, lanes) + w_copied * costs.value_cycles(b, lanes)) / 4
-            + costs.far_cycles(x_bytes, 4 * blocks.kc) / 2,
-            "stream": costs.far_cycles(streamed, 4 * blocks.kc),
-            "reread": reread / costs.L2_BYTES_PER_CYCLE,
-            "multiply": fma,
-            "reduce": rows * columns * (k_blocks * TOTAL_CYCLES + 3 * (blocks.span % lanes) * k / blocks.span),
-            "store": stored * costs.streams(product) / costs.FAR_BYTES_PER_CYCLE,
-            "finish": stored / 4 * costs.value_cycles(product.epilogue_access, lanes),
+            "copy": copying + costs.memory_cycles(item_bytes * x_values, run_bytes) * X_MISS_SHARE,
+            "stream": costs.memory_cycles(w_bytes, run_bytes),
+            "reread": reread_bytes / costs.L2_BYTES_PER_CYCLE,
+            "multiply": strips * k / lanes * (whole_tiles * tile_step + single_rows * single_row_step),
+            "reduce": outputs * (k_blocks * HORIZONTAL_SUM_CYCLES + tails),
+            "store": output_bytes * gemm_plan.output_streams(gemm) / costs.MEMORY_BYTES_PER_CYCLE,
+            "epilogue": outputs * value_cycles(gemm.epilogue_access, lanes),
         }
-        us = {name: count / device.clock_mhz for name, count in cycles.items()}
-        serial_us = us["copy"] + us["reduce"] + us["store"] + us["finish"] + costs.start_us(knobs)
+        us = {part: count / device.clock_mhz for part, count in cycles.items()}
+        serial_us = us["copy"] + us["reduce"] + us["store"] + us["epilogue"] + costs.start_us(knobs)
+
+        column_fill = blocks.thread_columns * blocks.thread_batches / columns
+        operand_reads = {"x_tile": x_read_bytes, "w_tile": w_read_bytes}
+        accumulators = {"sums": accumulated_bytes}
         return Plan(
             knobs=knobs,
             time_us=overlapped(us["multiply"], us["stream"], us["reread"]) + serial_us,
-            facts={**costs.shared_facts(product, knobs, blocks, device), "gathered": gathered},
+            facts={**gemm_plan.gemm_facts(gemm, knobs, blocks, device), "gathered": gathered_share},
             loops=(
                 *blocks.thread_loops(knobs),
-                Loop("row_blocks", "parallel_columns", row_blocks, blocks.mc),
+                Loop("row_blocks", "parallel_columns", blocks.row_blocks, blocks.mc),
                 Loop("k_blocks", "row_blocks", k_blocks, blocks.kc),
-                Loop("column_tiles", "k_blocks", blocks.columns / nr, nr, blocks.columns * blocks.batches / columns),
-                Loop("row_tiles", "column_tiles", blocks.mc / mr, mr, rows / mr / (whole_tiles + single_rows)),
+                Loop("column_tiles", "k_blocks", blocks.thread_columns / nr, nr, fill=column_fill),
+                Loop("row_tiles", "column_tiles", blocks.mc / mr, mr, fill=rows / mr / row_tiles),
                 Loop("k_steps", "row_tiles", blocks.kc / lanes, lanes),
             ),
             storage=(
-                Storage("x", 4 * rows * k, device.l2_bytes),
-                Storage("w", 4 * columns * k, device.l2_bytes, row_blocks),
-                Storage("x_tile", block_bytes, device.near_bytes, columns / nr),
-                Storage("w_tile", strip_bytes, device.near_bytes, blocks.mc / mr),
-                Storage(
-                    "sums", 4 * lanes * mr * nr, 4 * lanes * isa_column(knobs["isa"], "registers"), blocks.kc / lanes
-                ),
-                Storage("y", stored, device.l2_bytes, k_blocks),
+                Storage("x", item_bytes * rows * k, device.l2_bytes),
+                Storage("w", item_bytes * columns * k, device.l2_bytes, reuse=blocks.row_blocks),
+                Storage("x_tile", block_bytes, device.near_bytes, reuse=strips),
+                Storage("w_tile", strip_bytes, device.near_bytes, reuse=blocks.mc / mr),
+                gemm_plan.accumulator_storage(knobs, mr * nr, reuse=blocks.kc / lanes),
+                Storage("y", output_bytes, device.l2_bytes, reuse=k_blocks),
             ),
             operations=(
-                Operation("copy", "k_blocks", {"x": copied}, {"x_tile": copied}, us["copy"]),
-                Operation("stream", "column_tiles", {"w": streamed}, {"w_tile": streamed}, us["stream"]),
-                Operation("reread", "k_steps", {"x_tile": reread}, {}, us["reread"]),
-                Operation(
-                    "multiply", "k_steps", {"x_tile": x_reads, "w_tile": w_reads}, {"sums": stored}, us["multiply"]
-                ),
-                Operation("reduce", "row_tiles", {"sums": stored * k_blocks}, {}, us["reduce"]),
-                Operation("compute", "row_blocks", {"sums": stored}, {}, us["finish"]),
-                Operation("store", "row_tiles", {"sums": stored}, {"y": stored * k_blocks}, us["store"]),
+                Operation("copy", "k_blocks", {"x": x_copied_bytes}, {"x_tile": x_copied_bytes}, us["copy"]),
+                Operation("stream", "column_tiles", {"w": w_bytes}, {"w_tile": w_bytes}, us["stream"]),
+                Operation("reread", "k_steps", {"x_tile": reread_bytes}, {}, us["reread"]),
+                Operation("multiply", "k_steps", operand_reads, accumulators, us["multiply"]),
+                Operation("reduce", "row_tiles", {"sums": accumulated_bytes * k_blocks}, {}, us["reduce"]),
+                Operation("compute", "row_blocks", accumulators, {}, us["epilogue"]),
+                Operation("store", "row_tiles", accumulators, {"y": output_bytes * k_blocks}, us["store"]),
             ),
         )
 
-    def _blocking(self, stage: Stage, knobs: Knobs) -> Blocking:
-        product = gemm_of(stage)
-        m, n, k = product.mnk
-        rows, columns = share(m, knobs["mr"], row_threads(knobs)), share(n, knobs["nr"], knobs["column_threads"])
-        run = min(filter(None, map(blocking.run_in_place, _operands(stage))), default=0)
-        mc, (kc, span) = balanced(rows, knobs["mc"], knobs["mr"]), blocking.depth_blocks(k, run, knobs["kc"])
-        return Blocking(
-            sizes=(m, n, k, product.batches), batches=ceil_div(product.batches, knobs["batch_threads"]),
-            rows=rows, columns=columns, mc=mc, nc=columns, kc=kc, span=span,
-            scratch_values=(mc + knobs["nr"]) * copy_stride(kc) + mc * copy_stride(columns),
-        )  # fmt: skip
+
+def _tilings(stage: Stage, device: Device, isa: str) -> Iterator[dict[str, int]]:
+    """Each choice of the register tile, the threads' layout, the blocks and `pack`."""
+    gemm = gemm_of(stage)
+    m, n, k = gemm.mnk
+    tiles = REGISTER_TILES[ISAS[isa].registers]
+    pack_choices = (0, 1) if gemm.x.along_runs.in_memory else (0,)
+    for mr, nr in tiles if isa == device.isas[0] else tiles[:1]:
+        for grid in thread_grids(device, gemm.batches, ceil_div(m, mr), ceil_div(n, nr)):
+            row_sizes = useful_sizes(ROW_BLOCKS, ceil_div(m, row_threads(grid)))
+            for mc, kc, pack in itertools.product(row_sizes, useful_sizes(DEPTH_BLOCKS, k), pack_choices):
+                yield {"mr": mr, "nr": nr, "mc": mc, "kc": kc, "pack": pack, **grid}
 
 
-def _operands(stage: Stage) -> tuple[Access, Access]:
-    product = gemm_of(stage)
-    return product.x.along_runs, product.w.along_runs
+def _blocking(stage: Stage, knobs: Knobs) -> Blocking:
+    gemm = gemm_of(stage)
+    m, n, k = gemm.mnk
+    thread_rows = largest_share(m, knobs["mr"], row_threads(knobs))
+    thread_columns = largest_share(n, knobs["nr"], knobs["column_threads"])
+    mc = balanced(thread_rows, knobs["mc"], knobs["mr"])
+    kc, span = depth_blocks(k, knobs["kc"], [gemm.x.along_runs, gemm.w.along_runs])
+
+    # The regions that `compute` in dot.c cuts a thread's scratch into.
+    a_copies = mc * copy_stride(kc)
+    b_copies = knobs["nr"] * copy_stride(kc)
+    block = mc * copy_stride(thread_columns)
+    return Blocking(
+        m=m,
+        n=n,
+        k=k,
+        batches=gemm.batches,
+        thread_batches=ceil_div(gemm.batches, knobs["batch_threads"]),
+        thread_rows=thread_rows,
+        thread_columns=thread_columns,
+        mc=mc,
+        nc=thread_columns,
+        kc=kc,
+        span=span,
+        scratch_values=a_copies + b_copies + block,
+    )

@@ -14,17 +14,17 @@ static void prepare(struct Job job, long part, long parts) {
                   packed_panel(job, j, k), p->K * NR);
 }
 
-// 16 rows of the output at a time, so that whole cache lines are read.
+// LINE_VALUES rows of the output at a time, so that whole cache lines are read.
 static void finish_transposed(struct Job job, long top, long height, long left, long width, const float* block,
                               long stride, float* lines) {
   const long apart = copy_stride(height);
-  for (long j = 0; j < width; j += 16) {
+  for (long j = 0; j < width; j += LINE_VALUES) {
     for (long i = 0; i < height; i += LANES) {
       const float* rows[LANES];
       for (long r = 0; r < LANES; r++) rows[r] = block + least(i + r, height - 1) * stride;
-      transpose(rows, j, least(16, width - j), lines + i, apart);
+      transpose(rows, j, least(LINE_VALUES, width - j), lines + i, apart);
     }
-    finish_block(job.f, job.batch, left + j, least(16, width - j), top, height, lines, apart);
+    finish_block(job.f, job.batch, left + j, least(LINE_VALUES, width - j), top, height, lines, apart);
   }
 }
 
@@ -34,8 +34,9 @@ static void compute(struct Job job) {
   const struct Problem* p = job.p;
   const struct Range rows = share(p->M, MR, job.row_part, p->row_parts);
   const struct Range columns = share(p->N, PACKED ? NR : LANES, job.column_part, p->column_parts);
-  const long stride = p->nc + 16, batch = job.batch;
-  float *copies = job.scratch, *panels = copies + 16 * copy_stride(p->kc + p->nc + SWAP * p->mc);
+  const long stride = p->nc + LINE_VALUES, batch = job.batch;
+  // `_blocking` in outer.py sizes these regions.
+  float *copies = job.scratch, *panels = copies + MAX_LANES * copy_stride(p->kc + p->nc + SWAP * p->mc);
   float* block = panels + !PACKED * p->nc * p->kc;
   const float* found[MR];
   struct Tile tile = {.a = found, .stride = stride, .batch = batch};
@@ -60,7 +61,7 @@ static void compute(struct Job job) {
           a_rows(f, batch, i0 + i, valid, MR, k, depth, p->pack, copies, found);
           tile.top = i0 + i, tile.b = b;
           for (long j = 0, fetched = 0, due = slice; j < width; j += NR, due += slice, tile.b += apart) {
-            for (; fetched < least(due, depth); fetched += 16)
+            for (; fetched < least(due, depth); fetched += LINE_VALUES)
               for (long r = 0; r < ahead; r++) PREFETCH(a_address(f, batch, tile.top + MR + r, k, fetched));
             tile.ahead = PACKED ? next_block + (tile.b - b) * 4 + i / MR * (depth / 4) * tile.pace
                        : !B_TRANSPOSED && next_row < next_j + width ? b_address(f, batch, next_row++, next_k, 0)
@@ -68,7 +69,7 @@ static void compute(struct Job job) {
             const long across = least(NR, width - j), here = FINISH_IN_REGISTERS && last;
             tile.c = c + j, tile.left = j0 + j, tile.finishing = here && valid == MR && across == NR ? f : 0;
             for (long r = 0; !SWAP && last && r < MR; r++)
-              UNROLL for (int v = 0; v < NR; v += 16) prefetch_finish(f, batch, tile.top + r, tile.left, v + 15);
+              UNROLL for (int v = 0; v < NR; v += LINE_VALUES) prefetch_finish(f, batch, tile.top + r, tile.left, v + 15);
             micro_kernel(valid, ceil_div(across, LANES), &tile);
             if (here && !tile.finishing) finish_block(f, batch, tile.top, valid, tile.left, across, tile.c, stride);
           }

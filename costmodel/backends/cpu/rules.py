@@ -8,7 +8,7 @@ RULES = (
     Rule("instruction alignment", "it uses narrower vectors than the CPU has", lambda plans: plans.width_used < 1),
     Rule(
         "registers",
-        "it has too few sums to keep the FMA units busy",
+        "it has too few accumulators to keep the FMA units busy",
         lambda plans: plans.sums_pressure < MIN_ACCUMULATOR_SHARE,
     ),
     Rule("cache", "its block of weights does not fit in L2", lambda plans: plans.w_tile_pressure > 1),

@@ -1,45 +1,46 @@
-"""Instruction sets, and how a CPU kernel's source is put together."""
+"""Puts a CPU kernel's source together."""
 
 import struct
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
-
-import numpy as np
 
 from collectors.program import Source, Value
+from costmodel.backends.cpu.isas import ISAS, LINE_VALUES, MAX_LANES
 from costmodel.kernels.codegen.frame import Frame
 from costmodel.kernels.family import defines, device_code
 from costmodel.kernels.plan import Column
+from costmodel.kernels.schedule import Schedule
 
-
-class Isa(NamedTuple):
-    lanes: int
-    registers: int
-    options: tuple[str, ...]
-
-
-ISAS = {
-    "avx512": Isa(16, 32, ("-mavx512f", "-mavx2", "-mfma")),
-    "avx2": Isa(8, 16, ("-mavx2", "-mfma")),
-    "portable": Isa(4, 16, ()),
-}
 # The code is vectorised by hand. GCC's own attempt only slows the build.
 OPTIONS = ("-ffp-contract=fast", "-fno-math-errno", "-fno-tree-loop-vectorize", "-Wno-psabi")
+PRELUDE = ("cpu/vectors.h", "cpu/math.h", "../kernels/codegen/functions.h")
 
 
-def isa_column(isa: Column, field: str) -> Column:
-    if isinstance(isa, str):
-        return getattr(ISAS[isa], field)
-    return sum(np.where(isa == name, getattr(facts, field), 0) for name, facts in ISAS.items())
+def assemble(
+    frame: Frame,
+    schedule: Schedule,
+    *,
+    generated: str,
+    files: Sequence[str],
+    knobs: Mapping[str, object],
+    problem: Sequence[Column],
+) -> tuple[Source, Value]:
+    """Puts a family's kernel together with the code that was generated for a stage.
 
+    Args:
+        generated: The functions that the kernel calls.
+        files: The kernel's own files in this folder, in order.
+        knobs: The macros that it is compiled with.
+        problem: The fields of its `struct Problem`. They are compiled in if the schedule's sizes are fixed.
 
-def source(frame: Frame, generated: str, files: Sequence[str], isa: str, knobs: Mapping[str, object]) -> Source:
-    text = defines({"lanes": ISAS[isa].lanes, **knobs}) + frame.declaration()
-    text += device_code("cpu/vectors.h", "cpu/math.h", "../kernels/codegen/functions.h") + generated
-    return Source("c", text + device_code(*(f"cpu/{file}" for file in files)), (*OPTIONS, *ISAS[isa].options))
-
-
-def problem(sizes: Sequence[Column], fixed: bool) -> tuple[Value, dict[str, str]]:
-    """A `struct Problem` as an argument, and the definition that compiles it in."""
-    numbers = list(map(int, sizes))
-    return Value(struct.pack(f"{len(numbers)}q", *numbers)), {"fixed": ", ".join(map(str, numbers))} if fixed else {}
+    Returns:
+        The source, and `struct Problem` as an argument.
+    """
+    isa = ISAS[schedule["isa"]]
+    fields = [int(field) for field in problem]
+    # The C code cuts its scratch up by the same constants that size it here.
+    macros = {"lanes": isa.lanes, "max_lanes": MAX_LANES, "line_values": LINE_VALUES, **knobs}
+    if schedule.fixed:
+        macros["fixed"] = ", ".join(map(str, fields))
+    kernel = device_code(*(f"cpu/{file}" for file in files))
+    text = defines(macros) + frame.declaration() + device_code(*PRELUDE) + generated + kernel
+    return Source("c", text, (*OPTIONS, *isa.options)), Value(struct.pack(f"{len(fields)}q", *fields))

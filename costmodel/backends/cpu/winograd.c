@@ -50,7 +50,8 @@ INLINE float* packed_panel(struct Job job, long j) {
 static void prepare(struct Job job, long part, long parts) {
   const struct Range columns = share(job.p->N, NR, part, parts);
   const long K = job.p->K;
-  float *copies = job.scratch, *taps = copies + 16 * copy_stride(9 * K + NR);
+  // `_prepare_scratch` in winograd.py sizes these regions.
+  float *copies = job.scratch, *taps = copies + MAX_LANES * copy_stride(9 * K + NR);
   for (long j = columns.begin; j < columns.end; j += NR) {
     pack_panels(job.f, job.batch, j, least(NR, columns.end - j), 0, 9 * K, copies, taps, 0);
     // A line of points at a time: all at once would be more streams of stores than a core can follow.
@@ -119,10 +120,17 @@ OUTLINE void collect(const Frame* given, long batch, long tile, long left, long 
 // A block of transformed tiles stays in L2 while the panels stream past it once.
 static void compute(struct Job job) {
   const struct Problem* p = job.p;
-  const struct Range tiles = share(p->M, 1, job.row_part, p->row_parts), columns = share(p->N, NR, job.column_part, p->column_parts);
+  const struct Range tiles = share(p->M, 1, job.row_part, p->row_parts),
+                     columns = share(p->N, NR, job.column_part, p->column_parts);
   // The planes lie an odd number of cache lines apart, so that one tile's points fall in different sets.
-  const long K = p->K, line = ceil_div(K, 16) * 16, plane = p->mc * line | 16, sums_plane = p->mc * NR + 15 & ~15 | 16;
-  float *copies = job.scratch, *zeros = copies + POINTS * copy_stride(K), *planes = zeros + line, *sums = planes + POINTS * plane;
+  const long K = p->K, line = ceil_div(K, LINE_VALUES) * LINE_VALUES,
+             plane = p->mc * line | LINE_VALUES,
+             sums_plane = p->mc * NR + 15 & ~15 | LINE_VALUES;
+  // `_compute_scratch` in winograd.py sizes these regions.
+  float *copies = job.scratch,
+        *zeros = copies + POINTS * copy_stride(K),
+        *planes = zeros + line,
+        *sums = planes + POINTS * plane;
   const float* found[MR];
   struct Tile tile = {.a = found, .depth = K, .stride = NR};
   for (long k = 0; k < line; k++) zeros[k] = 0;

@@ -1,4 +1,8 @@
-"""The `winograd` family: 3x3 convolutions of stride 1 with a quarter to a half of the multiplications."""
+"""The `winograd` family: 3x3 convolutions of stride 1 with a quarter to a half of the multiplications.
+
+A first step transforms the filters and packs them into panels. The second transforms blocks of `mc` tiles, each of
+`tile` by `tile` outputs, and multiplies them by the panels: one GEMM for each point of a transformed tile.
+"""
 
 import itertools
 from dataclasses import dataclass
@@ -8,186 +12,275 @@ import numpy as np
 
 from collectors.device import Device
 from collectors.program import Program
-from costmodel.backends.cpu import blocking, costs
-from costmodel.backends.cpu.blocking import Blocking, balanced, copy_stride, row_threads, share, useful_sizes
-from costmodel.backends.cpu.outer import PACK_CYCLES, TILE_CYCLES, TILES, Roles
-from costmodel.backends.cpu.sources import ISAS, isa_column
-from costmodel.kernels.codegen.accessors import epilogue_functions, operand_functions
+from costmodel.backends.cpu import costs, gemm_plan
+from costmodel.backends.cpu.blocking import Blocking, balanced, copy_stride, useful_sizes
+from costmodel.backends.cpu.gemm import accessors, gemm_program
+from costmodel.backends.cpu.gemm_plan import copied_share, step_cycles, value_cycles
+from costmodel.backends.cpu.isas import COMPUTE_BYTES, ISAS, LINE_VALUES, lanes_of
+from costmodel.backends.cpu.panels import (
+    MICRO_KERNEL_CYCLES,
+    REGISTER_TILES,
+    TRANSPOSE_CYCLES,
+    PanelOperands,
+    computed_rows,
+    copies_values,
+)
+from costmodel.backends.cpu.threads import largest_share, row_threads, thread_grids
 from costmodel.kernels.codegen.frame import Frame
 from costmodel.kernels.family import gemm_of
 from costmodel.kernels.lowering.contraction import Access
 from costmodel.kernels.lowering.stage import Stage
-from costmodel.kernels.plan import Loop, Operation, Plan, Storage, ceil_div, overlapped, round_up
+from costmodel.kernels.plan import Column, Loop, Operation, Plan, Storage, ceil_div, overlapped, round_up
 from costmodel.kernels.schedule import Knobs, Schedule
 from costmodel.tasks.affine import Affine, Index, plain, volume
 from costmodel.tasks.formula import substituted, walk
 
+FILTER_SIDE = 3
+TAPS = FILTER_SIDE**2
+HALO = FILTER_SIDE - 1  # how many more pixels than outputs a side has
 OUTPUT_TILES = (2, 4)
 TILE_BLOCKS = (12, 24, 48, 96)
-FEWEST_CHANNELS = 16  # with fewer, the transforms cost more than they save, and round worse than the plain sum
+REGISTER_TILES_OFFERED = 2  # the first of those that `outer` has
+MIN_CHANNELS = 16  # with fewer, the transforms cost more than they save, and round worse than the plain sum
+
 POINT_CYCLES = 3.5  # to transform one vector of one point
+FILTER_TAP_CYCLES = TRANSPOSE_CYCLES + 0.4  # to transpose one value of a filter, and to transform it
+FILTER_TRAFFIC = 1.5  # the bytes that move for each byte of the transformed filters
+STORE_SPEEDUP = 2  # of the output's streams over MEMORY_BYTES_PER_CYCLE, since they are prefetched
 
 
-@dataclass(frozen=True)
-class Pixels:
-    """The image under a convolution's windows, with its padding."""
+@dataclass(frozen=True, kw_only=True)
+class PaddedImage:
+    """The pixels under a convolution's windows, padding included."""
 
-    access: Access
+    access: Access  # gives a pixel's channels
     images: int
-    rows: int  # of the output
-    columns: int
+    output_rows: int
+    output_columns: int
     channels: int
 
     @staticmethod
     @lru_cache(maxsize=1024)
-    def of(stage: Stage) -> "Pixels | None":
-        product = stage.contraction
-        if (
-            not product
-            or len(product.x.own) < 2
-            or len(product.x.summed) != 3
-            or len(product.epilogue_access.along) > 1
-        ):
+    def of(stage: Stage) -> "PaddedImage | None":
+        """None unless the stage is a convolution that this family can run."""
+        gemm = stage.contraction
+        if not gemm or len(gemm.x.own) < 2 or len(gemm.x.summed) != 3 or len(gemm.epilogue_access.along) > 1:
             return None
-        (*images, p, q), (r, s, c) = product.x.own, product.x.summed
-        affines = [affine for part in walk(product.x.value) for affine in part.affines]
-        slides = all(affine.factor(at) == affine.factor(tap) for affine in affines for at, tap in ((p, r), (q, s)))
-        if (r.extent, s.extent) != (3, 3) or c.extent < FEWEST_CHANNELS or not slides:
+        *images, row, column = gemm.x.own
+        tap_row, tap_column, channel = gemm.x.summed
+        if tap_row.extent != FILTER_SIDE or tap_column.extent != FILTER_SIDE or channel.extent < MIN_CHANNELS:
             return None
-        down, across = Index("down", p.extent + 2), Index("across", q.extent + 2)
-        pixel = substituted(product.x.value, {p: plain(down), q: plain(across), r: Affine(), s: Affine()})
-        access = Access.of([pixel], product.x.batch, (*images, down, across), (c,))
-        return Pixels(access, volume(images), p.extent, q.extent, c.extent)
+        # With a stride and a dilation of 1, the next tap lies where the next output's same tap does.
+        for part in walk(gemm.x.value):
+            for affine in part.affines:
+                if affine.factor(row) != affine.factor(tap_row) or affine.factor(column) != affine.factor(tap_column):
+                    return None
+
+        down = Index("down", row.extent + HALO)
+        across = Index("across", column.extent + HALO)
+        pixel = substituted(
+            gemm.x.value, {row: plain(down), column: plain(across), tap_row: Affine(), tap_column: Affine()}
+        )
+        return PaddedImage(
+            access=Access.of([pixel], gemm.x.batch, (*images, down, across), (channel,)),
+            images=volume(images),
+            output_rows=row.extent,
+            output_columns=column.extent,
+            channels=channel.extent,
+        )
+
+    def tiles(self, side: Column) -> Column:
+        """How many tiles of this side cover the outputs."""
+        return self.images * ceil_div(self.output_rows, side) * ceil_div(self.output_columns, side)
 
 
 class Winograd:
-    name, version, kind = "winograd", 1, "cpu"
-    knobs = ("isa", "tile", "mr", "nv", "mc", "threads", "batch_threads", "column_threads")
-    compiled = knobs[:4]
+    name = "winograd"
+    version = 1
+    kind = "cpu"
+    compiled = ("isa", "tile", "mr", "nv")
+    knobs = (*compiled, "mc", "threads", "batch_threads", "column_threads")
 
     def space(self, stage: Stage, device: Device) -> list[Schedule]:
-        if not (pixels := Pixels.of(stage)):
+        image = PaddedImage.of(stage)
+        if not image:
             return []
-        product, isa, schedules = gemm_of(stage), device.isas[0], []
-        for tile, (mr, nv) in itertools.product(OUTPUT_TILES, TILES[ISAS[isa].registers][:2]):
-            tiles = pixels.images * ceil_div(pixels.rows, tile) * ceil_div(pixels.columns, tile)
-            panels = ceil_div(product.mnk[1], nv * ISAS[isa].lanes)
-            schedules += [
-                Schedule.of(self.name, isa=isa, tile=tile, mr=mr, nv=nv, mc=mc, **grid)
-                for grid in blocking.thread_grids(device, product.batches, ceil_div(tiles, mr), panels)
-                for mc in useful_sizes(TILE_BLOCKS, ceil_div(tiles, row_threads(grid)))
-            ]
+        gemm = gemm_of(stage)
+        isa = device.isas[0]
+        register_tiles = REGISTER_TILES[ISAS[isa].registers][:REGISTER_TILES_OFFERED]
+        schedules = []
+        for tile, (mr, nv) in itertools.product(OUTPUT_TILES, register_tiles):
+            tiles = image.tiles(tile)
+            panels = ceil_div(gemm.mnk[1], nv * ISAS[isa].lanes)
+            for grid in thread_grids(device, gemm.batches, ceil_div(tiles, mr), panels):
+                for mc in useful_sizes(TILE_BLOCKS, ceil_div(tiles, row_threads(grid))):
+                    schedules.append(Schedule.of(self.name, isa=isa, tile=tile, mr=mr, nv=nv, mc=mc, **grid))
         return schedules
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
-        product, pixels, roles, frame = (
-            gemm_of(stage),
-            _pixels(stage),
-            Roles.of(stage, 0),
-            Frame(stage, "c", schedule.fixed),
-        )
-        generated = operand_functions(frame, "a", pixels.access) + operand_functions(frame, "b", roles.b)
-        generated += epilogue_functions(frame, product.epilogue_access)
+        frame = Frame(stage, "c", schedule.fixed)
+        image = _image(stage)
+        operands = PanelOperands.of(stage, swap=0)
+        generated = accessors(frame, image.access, operands.b)
         knobs = {
-            **{knob: schedule[knob] for knob in ("tile", "mr", "nv")},
-            "image_rows": frame.size(pixels.rows),
-            "image_columns": frame.size(pixels.columns),
-            "b_transposed": int(roles.b_transposed),
+            "tile": schedule["tile"],
+            "mr": schedule["mr"],
+            "nv": schedule["nv"],
+            "image_rows": frame.size(image.output_rows),
+            "image_columns": frame.size(image.output_columns),
+            "b_transposed": int(operands.b_transposed),
             "finish_in_registers": 0,
         }
-        files, blocks = ("product.h", "panels.h", "winograd.c"), self._blocking(stage, schedule)
-        return blocking.program(frame, generated, files, knobs, schedule, blocks, product.w.tensors)
+        return gemm_program(
+            frame,
+            schedule,
+            _blocking(stage, schedule),
+            generated=generated,
+            files=("panels.h", "winograd.c"),
+            knobs=knobs,
+            packed_tensors=gemm_of(stage).w.tensors,
+        )
 
     def plan(self, stage: Stage, knobs: Knobs, device: Device) -> Plan:
-        product, pixels, blocks = gemm_of(stage), _pixels(stage), self._blocking(stage, knobs)
-        lanes, mr, nv, tile = isa_column(knobs["isa"], "lanes"), knobs["mr"], knobs["nv"], knobs["tile"]
-        k, points, row_blocks = float(pixels.channels), (tile + 2) ** 2, ceil_div(blocks.rows, blocks.mc)
-        tiles, columns = round_up(blocks.rows, mr // 2) * 1.0 * blocks.batches, round_up(blocks.columns, lanes) * 1.0
-        panels, frozen = ceil_div(blocks.columns, nv * lanes), all(stage.tensor(t).frozen for t in product.w.tensors)
-        spread, plane_bytes = 4 * tiles * points * k, 4 * np.minimum(blocks.mc, blocks.rows) * points * k
-        weights, sums = 4.0 * blocks.batches * points * k * columns, 4 * tiles * points * columns
-        stored, transformed = (
-            4 * tiles * tile**2 * columns,
-            (not frozen) * 4.0 * blocks.packed_values / knobs["threads"],
-        )
-        missed = costs.spilled(plane_bytes, device.l2_bytes)
-        pixel_cycles = POINT_CYCLES / lanes + costs.copied_share(pixels.access, 1) * costs.value_cycles(
-            pixels.access, lanes
-        )
+        gemm = gemm_of(stage)
+        pixels = _image(stage).access
+        blocks = _blocking(stage, knobs)
+        frozen = all(stage.tensor(name).frozen for name in gemm.w.tensors)
+        lanes = lanes_of(knobs["isa"])
+        mr = knobs["mr"]
+        nv = knobs["nv"]
+        nr = nv * lanes
+        k = float(blocks.k)
+        points = _points(knobs)
+        tile_outputs = knobs["tile"] ** 2
+
+        # The work of the busiest thread, with its padding.
+        tiles = computed_rows(blocks.thread_rows, mr) * blocks.thread_batches
+        columns = 1.0 * round_up(blocks.thread_columns, lanes)
+        strips = tiles / mr
+        panels = ceil_div(blocks.thread_columns, nr)
+
+        # What it keeps in L2: a block of transformed tiles.
+        block_bytes = COMPUTE_BYTES * np.minimum(blocks.mc, blocks.thread_rows) * points * k
+        block_misses = costs.miss_share(block_bytes, device.l2_bytes)
+
+        # What it moves. Pixels, filters and accumulators are all counted as transformed.
+        pixel_values = tiles * points * k
+        pixel_bytes = COMPUTE_BYTES * pixel_values
+        filter_bytes = COMPUTE_BYTES * blocks.thread_batches * k * points * columns
+        streamed_bytes = filter_bytes * blocks.row_blocks
+        packed_bytes = 0.0 if frozen else float(COMPUTE_BYTES) * blocks.packed_values / knobs["threads"]
+        accumulated_values = tiles * points * columns
+        outputs = tiles * tile_outputs * columns
+        output_bytes = stage.item_bytes * outputs
+
+        # How long each part would take alone, in cycles.
+        transforming_a_byte = TAPS / points * FILTER_TAP_CYCLES / COMPUTE_BYTES
+        gathering_a_value = copied_share(pixels, 1) * value_cycles(pixels, lanes)
+        transforming_pixels = pixel_values * (POINT_CYCLES / lanes + gathering_a_value + gemm_plan.RUN_CYCLES / k)
         cycles = {
-            "pack": transformed * (1.5 / costs.FAR_BYTES_PER_CYCLE + 9 / points * (PACK_CYCLES + 0.4) / 4),
-            "copy": spread / 4 * (pixel_cycles + costs.RUN_CYCLES / k) + spread * missed / costs.FAR_BYTES_PER_CYCLE,
-            "stream": (weights * row_blocks + spread * panels * missed) / costs.FAR_BYTES_PER_CYCLE,
-            "multiply": tiles / mr * points * k * panels * costs.step_cycles(mr * nv, mr + nv, knobs, device),
-            "accumulate": tiles / mr * points * panels * TILE_CYCLES + sums / 4 * POINT_CYCLES / lanes,
-            "store": stored * (costs.streams(product) / costs.FAR_BYTES_PER_CYCLE / 2),
-            "finish": stored / 4 * costs.value_cycles(product.epilogue_access, lanes),
+            "pack": packed_bytes * (FILTER_TRAFFIC / costs.MEMORY_BYTES_PER_CYCLE + transforming_a_byte),
+            "copy": transforming_pixels + pixel_bytes * block_misses / costs.MEMORY_BYTES_PER_CYCLE,
+            "stream": (streamed_bytes + pixel_bytes * panels * block_misses) / costs.MEMORY_BYTES_PER_CYCLE,
+            "multiply": strips * points * k * panels * step_cycles(mr * nv, mr + nv, knobs, device),
+            "accumulate": strips * points * panels * MICRO_KERNEL_CYCLES + accumulated_values * POINT_CYCLES / lanes,
+            "store": output_bytes * (gemm_plan.output_streams(gemm) / costs.MEMORY_BYTES_PER_CYCLE / STORE_SPEEDUP),
+            "epilogue": outputs * value_cycles(gemm.epilogue_access, lanes),
         }
-        us = {name: count / device.clock_mhz for name, count in cycles.items()}
-        serial_us = sum(us[name] for name in ("pack", "copy", "accumulate", "store", "finish"))
+        us = {part: count / device.clock_mhz for part, count in cycles.items()}
+        serial_us = us["pack"] + us["copy"] + us["accumulate"] + us["store"] + us["epilogue"]
+        calls = 1 if frozen else 2
+
+        tile_fill = gemm.mnk[0] / blocks.m / tile_outputs
+        strip_fill = blocks.thread_rows * blocks.thread_batches / tiles
+        operand_reads = {"x_tile": pixel_bytes * panels, "w_tile": filter_bytes * tiles / mr}
+        accumulated_bytes = COMPUTE_BYTES * accumulated_values
+        accumulators = {"sums": accumulated_bytes}
+        results = {"partials": COMPUTE_BYTES * outputs}
         return Plan(
             knobs=knobs,
-            time_us=overlapped(us["multiply"], us["stream"]) + serial_us + costs.start_us(knobs) * (2 - frozen),
-            facts=costs.shared_facts(product, knobs, blocks, device) | {"packed": 1 + frozen},
+            time_us=overlapped(us["multiply"], us["stream"]) + serial_us + costs.start_us(knobs) * calls,
+            facts={**gemm_plan.gemm_facts(gemm, knobs, blocks, device), "packed": 2 if frozen else 1},
             loops=(
                 *blocks.thread_loops(knobs),
-                Loop(
-                    "row_blocks", "parallel_columns", row_blocks, blocks.mc, product.mnk[0] / blocks.sizes[0] / tile**2
-                ),
-                Loop("column_tiles", "row_blocks", panels, nv * lanes, blocks.columns / (panels * nv * lanes)),
+                Loop("row_blocks", "parallel_columns", blocks.row_blocks, blocks.mc, fill=tile_fill),
+                Loop("column_tiles", "row_blocks", panels, nr, fill=blocks.thread_columns / (panels * nr)),
                 Loop("k_blocks", "column_tiles", points, k),
-                Loop("row_tiles", "k_blocks", blocks.mc / mr, mr, blocks.rows * blocks.batches / tiles),
+                Loop("row_tiles", "k_blocks", blocks.mc / mr, mr, fill=strip_fill),
                 Loop("k_steps", "row_tiles", k, 1),
             ),
             storage=(
-                Storage("x", spread / points * tile**2, device.l2_bytes),
-                Storage("w", weights, device.l2_bytes, row_blocks),
-                Storage("x_tile", plane_bytes, device.l2_bytes, panels),
-                Storage("w_tile", 4 * k * nv * lanes, device.l2_bytes, blocks.mc / mr),
-                Storage("sums", 4 * lanes * mr * nv, 4 * lanes * isa_column(knobs["isa"], "registers"), k),
-                Storage("partials", 4 * points * blocks.mc * nv * lanes, device.l2_bytes),
-                Storage("y", stored, device.l2_bytes),
+                Storage("x", stage.item_bytes * tiles * k * tile_outputs, device.l2_bytes),
+                Storage("w", filter_bytes, device.l2_bytes, reuse=blocks.row_blocks),
+                Storage("x_tile", block_bytes, device.l2_bytes, reuse=panels),
+                Storage("w_tile", COMPUTE_BYTES * k * nr, device.l2_bytes, reuse=blocks.mc / mr),
+                gemm_plan.accumulator_storage(knobs, mr * nv, reuse=k),
+                Storage("partials", COMPUTE_BYTES * points * blocks.mc * nr, device.l2_bytes),
+                Storage("y", output_bytes, device.l2_bytes),
             ),
             operations=(
-                Operation("pack", None, {"w": transformed * 9 / points}, {"w": transformed}, us["pack"]),
-                Operation("copy", "row_blocks", {"x": spread}, {"x_tile": spread}, us["copy"]),
-                Operation(
-                    "stream", "k_blocks", {"w": weights * row_blocks}, {"w_tile": weights * row_blocks}, us["stream"]
-                ),
-                Operation(
-                    "multiply",
-                    "k_steps",
-                    {"x_tile": spread * panels, "w_tile": weights * tiles / mr},
-                    {"sums": sums},
-                    us["multiply"],
-                ),
-                Operation("reduce", "column_tiles", {"sums": sums}, {"partials": sums}, us["accumulate"]),
-                Operation("compute", "column_tiles", {"partials": stored}, {}, us["finish"]),
-                Operation("store", "column_tiles", {"partials": stored}, {"y": stored}, us["store"]),
+                Operation("pack", None, {"w": packed_bytes * TAPS / points}, {"w": packed_bytes}, us["pack"]),
+                Operation("copy", "row_blocks", {"x": pixel_bytes}, {"x_tile": pixel_bytes}, us["copy"]),
+                Operation("stream", "k_blocks", {"w": streamed_bytes}, {"w_tile": streamed_bytes}, us["stream"]),
+                Operation("multiply", "k_steps", operand_reads, accumulators, us["multiply"]),
+                Operation("reduce", "column_tiles", accumulators, {"partials": accumulated_bytes}, us["accumulate"]),
+                Operation("compute", "column_tiles", results, {}, us["epilogue"]),
+                Operation("store", "column_tiles", results, {"y": output_bytes}, us["store"]),
             ),
         )
 
-    def _blocking(self, stage: Stage, knobs: Knobs) -> Blocking:
-        product, pixels, tile = gemm_of(stage), _pixels(stage), knobs["tile"]
-        n, k, nr, points = (
-            product.mnk[1],
-            pixels.channels,
-            knobs["nv"] * isa_column(knobs["isa"], "lanes"),
-            (tile + 2) ** 2,
-        )
-        tiles = pixels.images * ceil_div(pixels.rows, tile) * ceil_div(pixels.columns, tile)
-        rows = share(tiles, 1, row_threads(knobs))
-        mc, line = balanced(rows, knobs["mc"], knobs["mr"]), round_up(k, 16)
-        computing = points * (copy_stride(k) + mc * (line + nr) + 48) + line
-        return Blocking(
-            sizes=(tiles, n, k, product.batches), batches=ceil_div(product.batches, knobs["batch_threads"]),
-            rows=rows, columns=share(n, nr, knobs["column_threads"]), mc=mc, nc=nr, kc=k, span=k,
-            scratch_values=np.maximum(computing, 16 * copy_stride(9 * k + nr) + 9 * k * nr),
-            packed_values=product.batches * round_up(n, nr) * points * k,
-        )  # fmt: skip
+
+def _blocking(stage: Stage, knobs: Knobs) -> Blocking:
+    """Here M counts tiles and K channels. A block has one panel's columns, and all of K."""
+    gemm = gemm_of(stage)
+    image = _image(stage)
+    tiles = image.tiles(knobs["tile"])
+    n = gemm.mnk[1]
+    k = image.channels
+    nr = knobs["nv"] * lanes_of(knobs["isa"])
+    thread_rows = largest_share(tiles, 1, row_threads(knobs))
+    mc = balanced(thread_rows, knobs["mc"], knobs["mr"])
+    return Blocking(
+        m=tiles,
+        n=n,
+        k=k,
+        batches=gemm.batches,
+        thread_batches=ceil_div(gemm.batches, knobs["batch_threads"]),
+        thread_rows=thread_rows,
+        thread_columns=largest_share(n, nr, knobs["column_threads"]),
+        mc=mc,
+        nc=nr,
+        kc=k,
+        span=k,
+        scratch_values=np.maximum(_compute_scratch(_points(knobs), mc, nr, k), _prepare_scratch(nr, k)),
+        packed_values=gemm.batches * round_up(n, nr) * _points(knobs) * k,
+    )
 
 
-def _pixels(stage: Stage) -> Pixels:
-    pixels = Pixels.of(stage)
-    assert pixels
-    return pixels
+def _compute_scratch(points: Column, mc: Column, nr: Column, k: int) -> Column:
+    """The regions that `compute` in winograd.c cuts a thread's scratch into, in values."""
+    pixel = round_up(k, LINE_VALUES)
+    copies = points * copy_stride(k)
+    zeros = pixel
+    # Each point's plane is padded to an odd number of cache lines, and that of the accumulators to whole lines first.
+    planes = points * (mc * pixel + LINE_VALUES)
+    accumulators = points * (mc * nr + 2 * LINE_VALUES)
+    return copies + zeros + planes + accumulators
+
+
+def _prepare_scratch(nr: Column, k: int) -> Column:
+    """The regions that `prepare` in winograd.c cuts a thread's scratch into, in values."""
+    copies = copies_values(TAPS * k + nr)
+    taps = TAPS * k * nr
+    return copies + taps
+
+
+def _points(knobs: Knobs) -> Column:
+    """The values of a transformed tile."""
+    return (knobs["tile"] + HALO) ** 2
+
+
+def _image(stage: Stage) -> PaddedImage:
+    image = PaddedImage.of(stage)
+    assert image
+    return image

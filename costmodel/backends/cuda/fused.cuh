@@ -1,4 +1,4 @@
-// How the product kernels call generated code. The epilogue works on FINISH_WIDTH neighbouring sums at a time.
+// How the GEMM kernels call generated code. The epilogue works on FINISH_WIDTH neighbouring accumulators at a time.
 
 // Turns a warp's 16x8 fragment into results: in place, or in the output if STORING.
 template <bool STORING>

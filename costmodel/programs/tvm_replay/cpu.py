@@ -6,7 +6,7 @@ import numpy as np
 
 from collectors.device import Device
 from costmodel.backends.cpu import costs
-from costmodel.backends.cpu.sources import ISAS
+from costmodel.backends.cpu.isas import ISAS
 from costmodel.kernels.plan import Loop, Operation, Plan, Storage, ceil_div, overlapped
 from costmodel.programs.tvm_replay.contraction import BLOCK, INNER, OUTER, VTHREAD, Contraction, contiguous
 from costmodel.programs.tvm_replay.nest import Stage
@@ -38,13 +38,13 @@ def tiled_plan(stage: Stage, stages: list[Stage], sizes: list[int], device: Devi
     runs = {n: contiguous(work.tile(n, (OUTER, INNER), (1, 2)), work.tile(n, range(5), range(3))) for n in "xw"}
     loaded = {name: near[name] * (1 + 8 / runs[name]) * work.level(BLOCK, VTHREAD) * steps for name in "xw"}
     near_bytes = sum(near.values()) + 4 * work.level(OUTER, INNER)
-    reread = 4 * tiles * depth * (rows + width) * costs.spilled(near_bytes, device.near_bytes)
+    reread = 4 * tiles * depth * (rows + width) * costs.miss_share(near_bytes, device.near_bytes)
     cycles = {
         "multiply": tiles * depth * step_cycles,
         "reduce": tiles * (1.5 * sums * in_registers + LOOP_CYCLES),
         "stream": (sum(loaded.values()) + reread) / costs.L2_BYTES_PER_CYCLE,
-        "fetch": sum(loaded[n] * costs.spilled(far[n], device.l2_bytes) + wholes[n] for n in "xw")
-        / costs.FAR_BYTES_PER_CYCLE,
+        "fetch": sum(loaded[n] * costs.miss_share(far[n], device.l2_bytes) + wholes[n] for n in "xw")
+        / costs.MEMORY_BYTES_PER_CYCLE,
     }
     us = {name: count * share / device.clock_mhz for name, count in cycles.items()}
     return Plan(

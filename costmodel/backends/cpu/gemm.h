@@ -1,14 +1,14 @@
-// Shared by the product families: sums[M,N] = a[M,K] * b[N,K]^T for each of some batches, in float32. The operands and
-// the epilogue are generated functions, so an image's windows are never stored whole. Sizes, blocks and threads are
-// run-time values, so one binary serves every task of a form.
+// Shared by the GEMM families: sums[M,N] = a[M,K] * b[N,K]^T for each of some batches, in float32. The operands and
+// the epilogue (`finish`) are generated functions, so an image's windows are never stored whole. Sizes, blocks and
+// threads are run-time values, so one binary serves every task of a form.
 
-// No block of K crosses a multiple of `span`.
+// gemm.py fills it. No block of K crosses a multiple of `span`, and `scratch` counts the values of one thread.
 struct Problem { long M, N, K, batches, mc, nc, kc, span, pack, batch_parts, row_parts, column_parts, scratch; };
 
 INLINE long block_depth(const struct Problem* p, long k) { return least(p->kc, p->span - k % p->span); }
 
 // Copied rows lie a cache line further apart than they need, so that they do not compete for the same sets.
-INLINE long copy_stride(long length) { return ceil_div(length, 16) * 16 + 16; }
+INLINE long copy_stride(long length) { return ceil_div(length, LINE_VALUES) * LINE_VALUES + LINE_VALUES; }
 
 // It may write up to a vector too many.
 INLINE void copy_values(float* to, const float* from, long length) {

@@ -1,0 +1,74 @@
+"""The parts of a plan that the CPU's GEMM families share."""
+
+import numpy as np
+
+from collectors.device import Device
+from costmodel.backends.cpu import costs
+from costmodel.backends.cpu.blocking import Blocking
+from costmodel.backends.cpu.isas import COMPUTE_BYTES, lanes_of, registers_of
+from costmodel.backends.shapes import alignment
+from costmodel.kernels.lowering.contraction import ACCUMULATOR, Access, Contraction
+from costmodel.kernels.lowering.loops import loads
+from costmodel.kernels.plan import Column, Storage, ceil_div
+from costmodel.kernels.schedule import Knobs
+from costmodel.kernels.work import instructions, padded_share
+
+UNFUSED_FMA_SLOTS = 1.5  # what a multiplication and an addition take of the FMA units, where they are not fused
+VECTOR_STORE_CYCLES = 0.5
+RUN_CYCLES = 15  # to find where a run starts
+MAX_ALIGNMENT = 1024  # in values; the model is told of none larger
+
+
+def step_cycles(fmas: Column, loads: Column, knobs: Knobs, device: Device) -> Column:
+    """One step of a micro-kernel. The FMA units bound it, or the loads, or each accumulator's wait for its last FMA."""
+    unfused = (knobs["isa"] == "portable") & (device.arch == "x86_64")
+    fma_cycles = fmas * np.where(unfused, UNFUSED_FMA_SLOTS, 1.0) / costs.FMAS_PER_CYCLE
+    load_cycles = loads / costs.LOADS_PER_CYCLE
+    return np.maximum(np.maximum(fma_cycles, load_cycles), costs.FMA_LATENCY_CYCLES)
+
+
+def value_cycles(access: Access, lanes: Column) -> Column:
+    """The time to compute or copy one value of an operand or an epilogue."""
+    vector_instructions = instructions(access.values, access.along[-1], lanes)
+    vector_cycles = vector_instructions / costs.INSTRUCTIONS_PER_CYCLE + VECTOR_STORE_CYCLES
+    start_cycles = RUN_CYCLES if len(access.along) > 1 else 0
+    return (vector_cycles * ceil_div(access.run, lanes) + start_cycles) / access.run
+
+
+def copied_share(access: Access, span: Column) -> Column:
+    """The share of an operand that is copied even without `pack`: what is computed, on a border, or across runs."""
+    if not access.in_memory:
+        return 1.0
+    return np.where(span <= access.run, padded_share(*access.values), 1.0)
+
+
+def output_streams(gemm: Contraction) -> int:
+    """How many tensors of the output's size the epilogue touches, the output among them."""
+    epilogue = gemm.epilogue_access
+    both_axes = {epilogue.across[-1], epilogue.along[-1]}
+    streams = [load for load in loads(*epilogue.values) if load is not ACCUMULATOR and both_axes <= load.free]
+    return max(1, len(streams))
+
+
+def accumulator_storage(knobs: Knobs, accumulators: Column, reuse: Column) -> Storage:
+    """A micro-kernel's accumulators, each a vector, in the registers."""
+    vector_bytes = COMPUTE_BYTES * lanes_of(knobs["isa"])
+    return Storage("sums", vector_bytes * accumulators, vector_bytes * registers_of(knobs["isa"]), reuse)
+
+
+def gemm_facts(gemm: Contraction, knobs: Knobs, blocks: Blocking, device: Device) -> dict[str, Column]:
+    lanes = lanes_of(knobs["isa"])
+    outputs = 1.0 * blocks.batches * blocks.m * blocks.n
+    busiest_thread_outputs = 1.0 * blocks.thread_batches * blocks.thread_rows * blocks.thread_columns
+    return {
+        "width_used": lanes / lanes_of(device.isas[0]),
+        "units_used": knobs["threads"] / device.units,
+        "unit_fill": outputs / (busiest_thread_outputs * knobs["threads"]),
+        # Rows that lie a large power of two apart compete for the same cache sets.
+        "k_alignment": alignment(blocks.k, MAX_ALIGNMENT),
+        "n_alignment": alignment(gemm.mnk[1], MAX_ALIGNMENT),
+        # Facts are positive, so counts that may be 0, and yes or no, start from 1.
+        "k_tail": 1 + (blocks.k % lanes) * ceil_div(blocks.k, blocks.span),
+        "streams": output_streams(gemm),
+        "packed": np.where(blocks.packed_values > 0, 2, 1),
+    }
