@@ -51,7 +51,7 @@ def serve(connection, name, contender, model, example, options, threads) -> None
 def details(name, model, example, options) -> dict:
     """How much is ours, the predicted latency, and the selected sequence against others."""
     import costmodel
-    from costmodel.graphs.sequences import measure_sequences, sampled_sequences
+    from costmodel.graphs.pass_sequences import measure_sequences, sampled_sequences
 
     (summary,) = costmodel.compile_summary().itertuples()
     predicted = costmodel.predict_latency(model, example, device=options.device)["predicted_us"].sum() / 1e3

@@ -7,7 +7,7 @@ from pathlib import Path
 import architectures
 
 from costmodel.cli.display import progress_bars
-from costmodel.graphs.sequences import measure_sequences, sampled_sequences, store_sequences
+from costmodel.graphs.pass_sequences import measure_sequences, sampled_sequences, store_sequences
 
 
 def main() -> None:

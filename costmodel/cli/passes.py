@@ -5,7 +5,7 @@ import zlib
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
 from costmodel.cli.selection import user_module
-from costmodel.graphs.sequences import measure_sequences, sampled_sequences, store_sequences
+from costmodel.graphs.pass_sequences import measure_sequences, sampled_sequences, store_sequences
 
 
 def run(options: Options) -> None:

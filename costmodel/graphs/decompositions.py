@@ -1,5 +1,9 @@
-"""PyTorch's fused transformer layers as the operations in them, so that those can run on our kernels."""
+"""PyTorch's fused transformer layers as the operations in them, so that those can run on our kernels.
 
+Each function has its ATen operator's arguments, and returns None for a case that it leaves whole.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,46 +14,77 @@ aten = torch.ops.aten
 
 
 def multi_head_attention(
-    query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, weight: Tensor, bias: Tensor,
-    out_weight: Tensor, out_bias: Tensor, mask: Tensor | None = None, need_weights: bool = True, *_: Any,
-) -> tuple[Tensor, None] | None:  # fmt: skip
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    _width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    *_: Any,
+) -> tuple[Tensor, None] | None:
     if mask is not None or need_weights or query.is_nested or not query is key is value:
         return None
-    batch, tokens, _width = query.shape
-    q, k, v = functional.linear(query, weight, bias).view(batch, tokens, 3, heads, -1).permute(2, 0, 3, 1, 4).unbind()
-    mixed = functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(batch, tokens, width)
-    return functional.linear(mixed, out_weight, out_bias), None
+    return _self_attention(query, heads, qkv_weight, qkv_bias, out_weight, out_bias), None
 
 
-def encoder_layer(x: Tensor, width: int, heads: int, *given: Any) -> Tensor | None:
-    projections, (use_gelu, norm_first, epsilon), norms, mlp, masks = (
-        given[:4],
-        given[4:7],
-        given[7:11],
-        given[11:15],
-        given[15:],
-    )
-    if x.is_nested or (masks and masks[0] is not None):
+def encoder_layer(
+    x: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    use_gelu: bool,
+    norm_first: bool,
+    epsilon: float,
+    attention_norm_weight: Tensor,
+    attention_norm_bias: Tensor,
+    mlp_norm_weight: Tensor,
+    mlp_norm_bias: Tensor,
+    up_weight: Tensor,
+    up_bias: Tensor,
+    down_weight: Tensor,
+    down_bias: Tensor,
+    mask: Tensor | None = None,
+    *_: Any,
+) -> Tensor | None:
+    if x.is_nested or mask is not None:
         return None
 
-    def attend(x: Tensor) -> Any:
-        return (multi_head_attention(x, x, x, width, heads, *projections, None, False) or [x])[0]
+    def attention(x: Tensor) -> Tensor:
+        return _self_attention(x, heads, qkv_weight, qkv_bias, out_weight, out_bias)
 
-    def feed(x: Tensor) -> Tensor:
-        return functional.linear(
-            (functional.gelu if use_gelu else torch.relu)(functional.linear(x, *mlp[:2])), *mlp[2:]
-        )
+    def mlp(x: Tensor) -> Tensor:
+        hidden = functional.linear(x, up_weight, up_bias)
+        hidden = functional.gelu(hidden) if use_gelu else hidden.relu()
+        return functional.linear(hidden, down_weight, down_bias)
 
-    for block, (scale, shift) in ((attend, norms[:2]), (feed, norms[2:])):
+    def residual(x: Tensor, block: Callable[[Tensor], Tensor], norm_weight: Tensor, norm_bias: Tensor) -> Tensor:
         if norm_first:
-            x = x + block(functional.layer_norm(x, (width,), scale, shift, epsilon))
-        else:
-            x = functional.layer_norm(x + block(x), (width,), scale, shift, epsilon)
-    return x
+            return x + block(functional.layer_norm(x, (width,), norm_weight, norm_bias, epsilon))
+        return functional.layer_norm(x + block(x), (width,), norm_weight, norm_bias, epsilon)
+
+    x = residual(x, attention, attention_norm_weight, attention_norm_bias)
+    return residual(x, mlp, mlp_norm_weight, mlp_norm_bias)
 
 
-# Each returns None for a case that it leaves whole.
-DECOMPOSITIONS: dict[Any, Any] = {
+def _self_attention(
+    x: Tensor, heads: int, qkv_weight: Tensor, qkv_bias: Tensor, out_weight: Tensor, out_bias: Tensor
+) -> Tensor:
+    batch, tokens, width = x.shape
+    qkv = functional.linear(x, qkv_weight, qkv_bias).view(batch, tokens, 3, heads, width // heads)
+    q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind()
+    attended = functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(batch, tokens, width)
+    return functional.linear(attended, out_weight, out_bias)
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._native_multi_head_attention.default: multi_head_attention,
     aten._transformer_encoder_layer_fwd.default: encoder_layer,
 }

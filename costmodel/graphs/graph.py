@@ -3,9 +3,9 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +14,8 @@ from costmodel.tasks.formula import Formula, Load, Shape, Statement, Value, rewr
 
 FLAT = ".flat"  # ends the name under which a formula reads a buffer by offset
 
+Item = TypeVar("Item")
+
 _numbers = itertools.count()
 
 
@@ -21,12 +23,19 @@ def fresh_name(letter: str) -> str:
     return f"{letter}{next(_numbers)}"
 
 
+def axes_of(shape: Iterable[int], letter: str = "d") -> tuple[Index, ...]:
+    """An index for each axis of a shape."""
+    return tuple(Index(f"{letter}{axis}", size) for axis, size in enumerate(shape))
+
+
 @dataclass(eq=False)
 class Buffer:
+    """A dense block of memory that one node writes, or that the caller passes."""
+
     shape: Shape  # in the order in which PyTorch stored it. Subscripts keep to this order
     dtype: torch.dtype
     device: torch.device
-    static: bool  # it depends on weights alone
+    static: bool  # it depends on frozen weights alone
     name: str = field(default_factory=lambda: fresh_name("b"))
 
     @property
@@ -38,12 +47,13 @@ class Buffer:
         return self.size * self.dtype.itemsize
 
     def like(self, shape: Shape | None = None) -> "Buffer":
+        """A new buffer of the same kind, and by default of the same shape."""
         return Buffer(self.shape if shape is None else shape, self.dtype, self.device, self.static)
 
 
 @dataclass(frozen=True)
 class View:
-    """A tensor, as the place in a buffer of each of its values."""
+    """A tensor: an index for each of its axes, and the buffer's subscripts in terms of those indices."""
 
     buffer: Buffer
     indices: tuple[Index, ...]
@@ -51,21 +61,29 @@ class View:
     flat: bool = False  # the one subscript is an offset, which ties the buffer to its order
 
     @classmethod
-    def at(cls, buffer: Buffer, indices: tuple[Index, ...], offset: Affine) -> "View":
-        subscripts = unflattened(offset, buffer.shape) if math.prod(buffer.shape) else None
-        return cls(buffer, indices, (offset,), flat=True) if subscripts is None else cls(buffer, indices, subscripts)
+    def from_offset(cls, buffer: Buffer, indices: tuple[Index, ...], offset: Affine) -> "View":
+        """The view whose values lie at `offset`. It is flat only if an index runs across the buffer's axes."""
+        subscripts = unflattened(offset, buffer.shape) if buffer.size else None
+        if subscripts is None:
+            return cls(buffer, indices, (offset,), flat=True)
+        return cls(buffer, indices, subscripts)
 
     @classmethod
     def whole(cls, buffer: Buffer) -> "View":
-        return cls(buffer, indices := axes_of(buffer.shape), tuple(map(plain, indices)))
+        indices = axes_of(buffer.shape)
+        return cls(buffer, indices, tuple(map(plain, indices)))
 
     @property
     def shape(self) -> Shape:
         return tuple(index.extent for index in self.indices)
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def offset(self) -> Affine:
-        """In the order in which PyTorch stored the buffer."""
+        """Each value's offset, in the order in which PyTorch stored the buffer."""
         return self.subscripts[0] if self.flat else flattened(self.subscripts, self.buffer.shape)
 
     @property
@@ -74,32 +92,27 @@ class View:
         return not self.flat and sorted(self.subscripts) == sorted(map(plain, self.indices))
 
     def load(self, subscripts: Sequence[Affine]) -> Load:
+        """The formula that reads this view at the given subscripts."""
         values = dict(zip(self.indices, subscripts, strict=True))
-        return Load(self.buffer.name + FLAT * self.flat, tuple(where.substituted(values) for where in self.subscripts))
-
-
-def axes_of(shape: Iterable[int], letter: str = "d") -> tuple[Index, ...]:
-    return tuple(Index(f"{letter}{axis}", size) for axis, size in enumerate(shape))
+        name = _load_name(self.buffer, self.flat)
+        return Load(name, tuple(subscript.substituted(values) for subscript in self.subscripts))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LibraryNode:
+    """A call into PyTorch."""
+
     function: Callable[..., Any]
     arguments: tuple[Any, ...]  # with a view for each tensor, perhaps in a list
     keywords: dict[str, Any] = field(default_factory=dict)
-    results: tuple[View | None, ...]
-    pure: bool = True
+    results: tuple[View | None, ...]  # None for a result that is no new tensor
+    pure: bool = True  # it does nothing but compute its results, so it may be dropped or shared
     flops: int = 0
-    operations: int = 0  # of the traced ones
+    operations: int = 0  # 1 if it was traced, and 0 if a pass added it
 
     @property
     def views(self) -> list[View]:
-        listed = (
-            item
-            for value in (*self.arguments, *self.keywords.values())
-            for item in (value if isinstance(value, list) else [value])
-        )
-        return [item for item in listed if isinstance(item, View)]
+        return list(views_in([*self.arguments, *self.keywords.values()]))
 
     @property
     def reads(self) -> list[Buffer]:
@@ -111,34 +124,35 @@ class LibraryNode:
 
     @property
     def label(self) -> str:
+        """The operator's name without its overload, such as `add`."""
         return str(getattr(self.function, "__name__", self.function)).partition(".")[0]
 
-    def with_views(self, change: Callable[[View], Any]) -> "LibraryNode":
-        def changed(value: Any) -> Any:
-            return (
-                list(map(changed, value))
-                if isinstance(value, list)
-                else change(value)
-                if isinstance(value, View)
-                else value
-            )
+    def reads_flat(self, buffer: Buffer) -> bool:
+        return any(view.flat and view.buffer is buffer for view in self.views)
 
-        return replace(
-            self,
-            arguments=tuple(map(changed, self.arguments)),
-            keywords={k: changed(v) for k, v in self.keywords.items()},
-        )
+    def with_views(self, change: Callable[[View], Any]) -> "LibraryNode":
+        """The same call, with `change` applied to each view among its arguments."""
+
+        def changed(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(changed, value))
+            return change(value) if isinstance(value, View) else value
+
+        keywords = {name: changed(value) for name, value in self.keywords.items()}
+        return replace(self, arguments=tuple(map(changed, self.arguments)), keywords=keywords)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class KernelNode:
+    """One task of ours, which does one or several of the traced operations."""
+
     statements: tuple[Statement, ...]  # the last has the name and the axes of `output`
     reads: list[Buffer]
     output: Buffer
     kinds: tuple[str, ...]  # of the operations that it does, in order
     origins: tuple[LibraryNode, ...]  # those operations, as PyTorch runs them
-    operands: tuple[View, ...] = ()  # of a lone product or batch norm, for the passes that rewrite those
-    packed: bool = False
+    operands: tuple[View, ...] = ()  # of a lone GEMM, pool or batch norm, for the passes that rewrite those
+    packed: bool = False  # its static inputs are packed in advance
 
     @property
     def writes(self) -> list[Buffer]:
@@ -156,24 +170,34 @@ class KernelNode:
         return any(buffer.name + FLAT in statement.reads for statement in self.statements)
 
     def with_values(self, change: Callable[[Value], Value], *buffers: Buffer) -> "KernelNode":
-        """`buffers` are those that it may come to read."""
-        statements = tuple(
-            replace(statement, value=rewritten(statement.value, change)) for statement in self.statements
-        )
+        """The node with `change` applied to each part of its formula. It may come to read `buffers`."""
+        statements = _rewritten(self.statements, change)
         return replace(self, statements=statements, reads=read_by(statements, [*self.reads, *buffers]))
 
 
 Node = LibraryNode | KernelNode
 
 
+def views_in(arguments: Iterable[Any]) -> Iterator[View]:
+    for argument in arguments:
+        if isinstance(argument, View):
+            yield argument
+        elif isinstance(argument, list):
+            yield from views_in(argument)
+
+
 def read_by(statements: Sequence[Statement], buffers: Iterable[Buffer]) -> list[Buffer]:
-    known, own = {buffer.name: buffer for buffer in buffers}, {statement.name for statement in statements}
+    """Those of `buffers` that the statements read and do not define, in the order of their first reads."""
+    by_name = {buffer.name: buffer for buffer in buffers}
+    defined = {statement.name for statement in statements}
     names = (name.removesuffix(FLAT) for statement in statements for name in statement.reads)
-    return [known[name] for name in dict.fromkeys(names) if name not in own]
+    return [by_name[name] for name in dict.fromkeys(names) if name not in defined]
 
 
 @dataclass
 class Graph:
+    """A network's nodes in the order in which they run, and what the passes have decided about it."""
+
     inputs: dict[int, Buffer]  # by their position among the arguments
     constants: dict[Buffer, torch.Tensor]
     nodes: list[Node]
@@ -186,6 +210,10 @@ class Graph:
     @property
     def returned(self) -> set[Buffer]:
         return {output.buffer for output in self.outputs if isinstance(output, View)}
+
+    @property
+    def kernels(self) -> list[KernelNode]:
+        return [node for node in self.nodes if isinstance(node, KernelNode)]
 
     def is_folded(self, node: Node) -> bool:
         return bool(node.writes) and self.folded.issuperset(node.writes)
@@ -201,89 +229,105 @@ class Graph:
         return {buffer: node for node in self.nodes for buffer in node.writes}
 
     def fold(self, *buffers: Buffer) -> None:
-        """These static buffers, and all that they come from."""
-        writers, pending = self.writers(), list(buffers)
+        """Marks these static buffers, and all that they come from, to be computed once for each set of weights."""
+        writers = self.writers()
+        pending = list(buffers)
         while pending:
-            if (node := writers.get(buffer := pending.pop())) and buffer not in self.folded:
-                self.folded.update(node.writes)
-                pending += node.reads
+            buffer = pending.pop()
+            if buffer in writers and buffer not in self.folded:
+                self.folded.update(writers[buffer].writes)
+                pending += writers[buffer].reads
 
     def substitute(self, node: Node, *others: Node) -> None:
-        at = self.nodes.index(node)
-        self.nodes[at : at + 1] = others
+        position = self.nodes.index(node)
+        self.nodes[position : position + 1] = others
 
     def drop_unused(self) -> None:
-        needed, kept = self.returned, []
+        needed = self.returned
+        kept = []
         for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.writes) or (isinstance(node, LibraryNode) and not node.pure):
+            has_effects = isinstance(node, LibraryNode) and not node.pure
+            if has_effects or not needed.isdisjoint(node.writes):
                 kept.append(node)
                 needed.update(node.reads)
         self.nodes = kept[::-1]
 
     def is_pinned(self, buffer: Buffer, readers: Iterable[Node]) -> bool:
-        """Whether something depends on how its values lie in memory."""
-        return buffer in self.returned or any(
-            node.reads_flat(buffer)
-            if isinstance(node, KernelNode)
-            else any(v.flat and v.buffer is buffer for v in node.views)
-            for node in readers
-        )
+        """Whether something depends on how the buffer's values lie in memory."""
+        return buffer in self.returned or any(node.reads_flat(buffer) for node in readers)
 
     def redirect(
-        self, old: Buffer, new: Buffer, place: Callable[[View], View] | None = None, only: Node | None = None
+        self, old: Buffer, new: Buffer, move: Callable[[View], View] | None = None, only: Node | None = None
     ) -> None:
-        """Whatever reads `old` reads `new` instead, at the same subscripts or at their `place`."""
+        """Makes whatever reads `old` read `new` instead.
 
-        def view(given: View) -> View:
-            return given if given.buffer is not old else place(given) if place else replace(given, buffer=new)
+        Args:
+            move: turns a view of `old` into the view of `new` with the same values. By default subscripts stay.
+            only: the one reader to change. By default all change, and so do the graph's outputs.
+        """
 
-        def value(part: Value) -> Value:
-            if not isinstance(part, Load) or part.tensor.removesuffix(FLAT) != old.name:
-                return part
-            moved = view(View(old, (), part.subscripts, part.tensor.endswith(FLAT)))
-            return Load(new.name + FLAT * moved.flat, moved.subscripts)
+        def moved_view(view: View) -> View:
+            if view.buffer is not old:
+                return view
+            return move(view) if move else replace(view, buffer=new)
 
-        for at, node in enumerate(self.nodes):
-            if old in node.reads and only in (None, node):
-                self.nodes[at] = (
-                    node.with_views(view)
-                    if isinstance(node, LibraryNode)
-                    else replace(node.with_values(value, new), operands=tuple(map(view, node.operands)))
-                )
-        self.outputs = [view(output) if isinstance(output, View) and not only else output for output in self.outputs]
+        def moved_load(value: Value) -> Value:
+            if not isinstance(value, Load) or value.tensor.removesuffix(FLAT) != old.name:
+                return value
+            moved = moved_view(View(old, (), value.subscripts, value.tensor.endswith(FLAT)))
+            return Load(_load_name(new, moved.flat), moved.subscripts)
+
+        for position, node in enumerate(self.nodes):
+            if only not in (None, node) or old not in node.reads:
+                continue
+            if isinstance(node, LibraryNode):
+                self.nodes[position] = node.with_views(moved_view)
+            else:
+                operands = tuple(map(moved_view, node.operands))
+                self.nodes[position] = replace(node.with_values(moved_load, new), operands=operands)
+        if only is None:
+            self.outputs = [moved_view(output) if isinstance(output, View) else output for output in self.outputs]
 
     def strides(self, view: View) -> tuple[list[int], int]:
-        """And the offset of its first value."""
-        offset = (
-            view.subscripts[0]
-            if view.flat
-            else flattened(*(self._ordered(view.buffer, p) for p in (view.subscripts, view.buffer.shape)))
-        )
-        spare = dense_strides(view.shape)  # an axis of size 1 may have any stride
-        return [
-            offset.factor(i) or step * (i.extent == 1) for i, step in zip(view.indices, spare, strict=True)
-        ], offset.constant
+        """A view's strides and the offset of its first value, as its buffer now lies in memory."""
+        buffer = view.buffer
+        if view.flat:
+            offset = view.subscripts[0]
+        else:
+            offset = flattened(self._ordered(buffer, view.subscripts), self._ordered(buffer, buffer.shape))
+        strides = [offset.factor(index) for index in view.indices]
+        for axis, dense_stride in enumerate(dense_strides(view.shape)):
+            if view.shape[axis] == 1 and not strides[axis]:  # any stride would do, and PyTorch expects this one
+                strides[axis] = dense_stride
+        return strides, offset.constant
 
     def formula(self, node: KernelNode) -> tuple[Formula, list[Buffer]]:
-        """Over the buffers as they now lie in memory, and the buffer of each input."""
+        """A node's formula over the buffers as they now lie in memory, and the buffer of each of its inputs."""
         buffers = {buffer.name: buffer for buffer in node.reads}
 
-        def stored(part: Value) -> Value:
-            if isinstance(part, Load) and part.tensor in buffers:
-                return Load(part.tensor, self._ordered(buffers[part.tensor], part.subscripts))
-            return part
+        def in_memory_order(value: Value) -> Value:
+            if isinstance(value, Load) and value.tensor in buffers:
+                return Load(value.tensor, self._ordered(buffers[value.tensor], value.subscripts))
+            return value
 
-        *others, last = (replace(statement, value=rewritten(statement.value, stored)) for statement in node.statements)
-        names = [
-            n for n in dict.fromkeys(n for s in node.statements for n in s.reads) if n.removesuffix(FLAT) in buffers
-        ]
-        inputs = [buffers[name.removesuffix(FLAT)] for name in names]
-        shapes = [
-            (math.prod(b.shape),) if n.endswith(FLAT) else self._ordered(b, b.shape)
-            for n, b in zip(names, inputs, strict=True)
-        ]
+        declarations = []
+        inputs = []
+        for name in dict.fromkeys(name for statement in node.statements for name in statement.reads):
+            if buffer := buffers.get(name.removesuffix(FLAT)):
+                shape = (buffer.size,) if name.endswith(FLAT) else self._ordered(buffer, buffer.shape)
+                declarations.append((name, shape))
+                inputs.append(buffer)
+        *others, last = _rewritten(node.statements, in_memory_order)
         last = replace(last, indices=self._ordered(node.output, last.indices))
-        return Formula(tuple(zip(names, shapes, strict=True)), (*others, last)), inputs
+        return Formula(tuple(declarations), (*others, last)), inputs
 
-    def _ordered(self, buffer: Buffer, items: Sequence[Any]) -> tuple[Any, ...]:
+    def _ordered(self, buffer: Buffer, items: Sequence[Item]) -> tuple[Item, ...]:
         return tuple(items[axis] for axis in self.orders.get(buffer, range(len(items))))
+
+
+def _load_name(buffer: Buffer, flat: bool) -> str:
+    return buffer.name + FLAT if flat else buffer.name
+
+
+def _rewritten(statements: Iterable[Statement], change: Callable[[Value], Value]) -> tuple[Statement, ...]:
+    return tuple(replace(statement, value=rewritten(statement.value, change)) for statement in statements)

@@ -1,33 +1,37 @@
 """Places buffers in one arena, so that those never alive together share memory and stay in cache."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from costmodel.graphs.graph import Buffer, KernelNode, LibraryNode, Node
 from costmodel.graphs.passes.layouts import reordered
 
-ALIGNMENT = 1024
+ALIGNMENT_BYTES = 1024
 
 
 def arena_offsets(nodes: Sequence[Node], returned: Collection[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Of our kernels' outputs, each in the first gap that holds it; and the arena's size."""
-    last = {buffer: at for at, node in enumerate(nodes) for buffer in node.reads}
-    # These may hand their argument on, or keep it.
-    lent = {b for n in nodes if isinstance(n, LibraryNode) and (n.function is reordered or not n.pure) for b in n.reads}
+    """The offset in bytes of each kernel output that can lie in the arena, and the arena's size."""
+    last_reader = {buffer: position for position, node in enumerate(nodes) for buffer in node.reads}
+    escaping = {*returned, *(buffer for node in nodes if _may_keep_arguments(node) for buffer in node.reads)}
     offsets: dict[Buffer, int] = {}
     alive: list[Buffer] = []
-    for at, node in enumerate(nodes):
-        alive = [buffer for buffer in alive if last[buffer] >= at]
-        if (
-            isinstance(node, KernelNode)
-            and node.output in last
-            and node.output not in returned
-            and node.output not in lent
-        ):
-            start = 0
-            for other in sorted(alive, key=offsets.__getitem__):
-                if start + node.output.size_bytes <= offsets[other]:
-                    break
-                start = offsets[other] + -(-other.size_bytes // ALIGNMENT) * ALIGNMENT
-            offsets[node.output] = start
+    for position, node in enumerate(nodes):
+        alive = [buffer for buffer in alive if last_reader[buffer] >= position]
+        if isinstance(node, KernelNode) and node.output in last_reader and node.output not in escaping:
+            offsets[node.output] = _first_gap(node.output.size_bytes, alive, offsets)
             alive.append(node.output)
-    return offsets, max((start + buffer.size_bytes for buffer, start in offsets.items()), default=0)
+    return offsets, max((offset + buffer.size_bytes for buffer, offset in offsets.items()), default=0)
+
+
+def _may_keep_arguments(node: Node) -> bool:
+    """Whether a node may hold on to an argument, or hand it on as its result."""
+    return isinstance(node, LibraryNode) and (node.function is reordered or not node.pure)
+
+
+def _first_gap(size_bytes: int, alive: Iterable[Buffer], offsets: Mapping[Buffer, int]) -> int:
+    start = 0
+    for buffer in sorted(alive, key=offsets.__getitem__):
+        if start + size_bytes <= offsets[buffer]:
+            break
+        start = offsets[buffer] + math.ceil(buffer.size_bytes / ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+    return start

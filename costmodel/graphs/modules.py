@@ -15,7 +15,7 @@ from costmodel.graphs import passes
 from costmodel.graphs.choosing import ranking
 from costmodel.graphs.compiling import kernel_tasks, translated
 from costmodel.graphs.graph import Graph, KernelNode, LibraryNode, Node
-from costmodel.graphs.naming import operator_name
+from costmodel.graphs.operator_names import operator_name
 from costmodel.graphs.passes.selector import selected_passes
 from costmodel.graphs.tracing import Trace, trace
 from costmodel.models.registry import ModelLike, known_device

@@ -1,261 +1,353 @@
-"""What ATen's operations mean, as formulas. Each function takes a sketch and the operation's own arguments."""
+"""The ATen operators that our kernels cover, as formulas.
+
+Each formula takes a `NodeBuilder` and then the operator's own arguments, with a view for each tensor. It returns the
+result's value at `builder.indices`. An argument that its signature lacks leaves the call with PyTorch.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from costmodel.graphs.graph import View, axes_of
-from costmodel.graphs.sketch import NotCovered, Place, Sketch
+from costmodel.graphs.node_builder import NodeBuilder, NotCovered, Reader, reduction_over
 from costmodel.tasks.affine import Affine, Index, plain
 from costmodel.tasks.formula import Position, Reduce, Value, call
 
-MOST_JOINED = 8
-MOST_SCORES = 1 << 26  # our attention stores them, and PyTorch's does not
+MAX_CONCATENATED_TENSORS = 8
+MAX_ATTENTION_SCORES = 1 << 26  # our attention stores them, and PyTorch's does not
 LOWEST = -3e38
+MIN_SOFTMAX_SUM = 1e-30  # a row that is all masked sums to 0, and any other to at least 1
 
-Meaning = Callable[..., Value]
+GEMM_KINDS = frozenset({"linear", "bmm", "convolution", "attention"})
+POINTWISE_KINDS = frozenset({"elementwise", "batch_norm"})
+WINDOW_KINDS = frozenset({"convolution", "pool"})
+
+Lowering = Callable[..., Value]
 
 
-def elementwise(meaning: Callable[..., Value]) -> Meaning:
-    return lambda s, *operands: meaning(*map(s.broadcast, operands))
+class CoveredOperator(NamedTuple):
+    kind: str  # by which the passes know it
+    lowering: Lowering
 
 
-def function(name: str) -> Meaning:
+def elementwise(formula: Callable[..., Value]) -> Lowering:
+    return lambda builder, *operands: formula(*map(builder.broadcast, operands))
+
+
+def builtin(name: str) -> Lowering:
+    """The lowering of an operator that the expression language has under the same name."""
     return elementwise(lambda *values: call(name, *values))
 
 
-def scaled(name: str, reverse: bool = False) -> Meaning:
-    def meaning(s: Sketch, a: Any, b: Any, alpha: float = 1) -> Value:
-        a, b = map(s.broadcast, (b, a) if reverse else (a, b))
-        return call(name, a, b if alpha == 1 else call("mul", b, s.broadcast(alpha)))
+def add_or_subtract(name: str, reverse: bool = False) -> Lowering:
+    def lowering(builder: NodeBuilder, a: Any, b: Any, alpha: float = 1) -> Value:
+        left, right = map(builder.broadcast, (b, a) if reverse else (a, b))
+        if alpha != 1:
+            right = call("mul", right, builder.broadcast(alpha))
+        return call(name, left, right)
 
-    return meaning
-
-
-def clamped(x: Value, low: Value | float | None, high: Value | float | None) -> Value:
-    x = x if low is None else call("maximum", low, x)
-    return x if high is None else call("minimum", high, x)
+    return lowering
 
 
-def clamp(s: Sketch, x: View, low: Any = None, high: Any = None) -> Value:
-    low, high = (None if end is None else s.broadcast(end) for end in (low, high))
-    return clamped(s.broadcast(x), low, high)
+def clamp(builder: NodeBuilder, x: View, low: Any = None, high: Any = None) -> Value:
+    value = builder.broadcast(x)
+    if low is not None:
+        value = call("maximum", builder.broadcast(low), value)
+    if high is not None:
+        value = call("minimum", builder.broadcast(high), value)
+    return value
 
 
 def hard_sigmoid(x: Value) -> Value:
-    return call("mul", clamped(call("add", x, 3), 0, 6), 1 / 6)
+    return call("mul", call("minimum", 6, call("maximum", 0, call("add", x, 3))), 1 / 6)
 
 
-def cat(s: Sketch, parts: Sequence[View], axis: int = 0) -> Value:
-    parts, axis, start, values = [part for part in parts if math.prod(part.shape)], axis % len(s.out), 0, []
-    if len(parts) > MOST_JOINED:
+def leaky_relu(x: Value, slope: Value | float = 0.01) -> Value:
+    return call("where", call("lt", x, 0), call("mul", x, slope), x)
+
+
+def gelu(builder: NodeBuilder, x: View, approximate: str = "none") -> Value:
+    return call("gelu_tanh" if approximate == "tanh" else "gelu", builder.broadcast(x))
+
+
+def cat(builder: NodeBuilder, tensors: Sequence[View], axis: int = 0) -> Value:
+    """The sum of the parts, each shifted to its place, since a part reads as zero outside itself."""
+    parts = [part for part in tensors if part.size]
+    if len(parts) > MAX_CONCATENATED_TENSORS:
         raise NotCovered
+    indices = builder.indices
+    axis %= len(indices)
+    start = 0
+    values = []
     for part in parts:
-        values.append(s.read(part, [*s.out[:axis], plain(s.out[axis]).shifted(-start), *s.out[axis + 1 :]]))
+        shifted = plain(indices[axis]).shifted(-start)
+        values.append(builder.read(part, [*indices[:axis], shifted, *indices[axis + 1 :]]))
         start += part.shape[axis]
     return reduce(lambda a, b: call("add", a, b), values)
 
 
-def product(s: Sketch, x: View, w: View, bias: View | None = None) -> Value:
-    (*batch, i, j), k = s.out, Index("k", x.shape[-1])
-    s.operands = (x, w) if bias is None else (x, w, bias)
-    total = Reduce("sum", (k,), call("mul", s.read(x, [*batch, i, k]), s.read(w, [*batch, k, j])))
-    return total if bias is None else call("add", total, s.broadcast(bias))
-
-
-def _windows(s: Sketch, taps: Sequence[Index], *settings: Sequence[int]) -> list[Affine]:
-    """The settings are the stride, the padding and the dilation, each for every side or once for all."""
-    each = [list(setting) * (len(taps) // len(setting)) for setting in settings]
-    sides = zip(s.out[-len(taps) :], taps, *each, strict=True)
-    return [Affine.of([(at, stride), (tap, dilation)], -padding) for at, tap, stride, padding, dilation in sides]
+def gemm(builder: NodeBuilder, x: View, w: View, bias: View | None = None) -> Value:
+    *batch, i, j = builder.indices
+    k = Index("k", x.shape[-1])
+    builder.operands = (x, w) if bias is None else (x, w, bias)
+    total = Reduce("sum", (k,), call("mul", builder.read(x, [*batch, i, k]), builder.read(w, [*batch, k, j])))
+    return total if bias is None else call("add", total, builder.broadcast(bias))
 
 
 def convolution(
-    s: Sketch,
+    builder: NodeBuilder,
     x: View,
     w: View,
     bias: View | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
     transposed: bool,
-    _: Any,
+    _output_padding: Sequence[int],
     groups: int,
 ) -> Value:
-    (image, output, *_sides), taps, channel = s.out, axes_of(w.shape[2:], "r"), Index("c", w.shape[1])
-    depthwise = groups == x.shape[1] == output.extent > 1
+    image, out_channel = builder.indices[:2]
+    depthwise = groups == x.shape[1] == out_channel.extent > 1
     if transposed or (groups > 1 and not depthwise):
         raise NotCovered
-    pixel = s.read(x, [image, output if depthwise else channel, *_windows(s, taps, stride, padding, dilation)])
-    weight = s.read(w, [output, Affine() if depthwise else channel, *taps])
-    total = Reduce("sum", taps if depthwise else (*taps, channel), call("mul", pixel, weight))
-    s.operands = (x, w) if bias is None else (x, w, bias)
-    return total if bias is None else call("add", total, s.read(bias, [output]))
-
-
-def _pool(s: Sketch, kind: str, x: View, size: Any, stride: Any, padding: Any, dilation: Any = (1,)) -> Value:
-    taps, s.operands = axes_of(list(size) * (2 // len(size)), "r"), (x,)
-    return Reduce(kind, taps, s.read(x, [*s.out[:-2], *_windows(s, taps, stride or size, padding, dilation)]))
+    taps = axes_of(w.shape[2:], "r")
+    window = _window(builder, taps, stride, padding, dilation)
+    if depthwise:
+        summed = taps
+        pixel = builder.read(x, [image, out_channel, *window])
+        weight = builder.read(w, [out_channel, Affine(), *taps])
+    else:
+        in_channel = Index("c", w.shape[1])
+        summed = (*taps, in_channel)
+        pixel = builder.read(x, [image, in_channel, *window])
+        weight = builder.read(w, [out_channel, in_channel, *taps])
+    builder.operands = (x, w) if bias is None else (x, w, bias)
+    total = Reduce("sum", summed, call("mul", pixel, weight))
+    return total if bias is None else call("add", total, builder.read(bias, [out_channel]))
 
 
 def max_pool(
-    s: Sketch, x: View, size: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), _: bool = False
+    builder: NodeBuilder,
+    x: View,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    _ceil_mode: bool = False,
 ) -> Value:
-    return _pool(s, "max", x, size, stride, padding, dilation)
+    return _pool(builder, "max", x, size, stride, padding, dilation)
 
 
 def average_pool(
-    s: Sketch,
+    builder: NodeBuilder,
     x: View,
-    size: Any,
-    stride: Any = (),
-    padding: Any = (0,),
-    ceil: bool = False,
-    with_padding: bool = True,
-    divisor: Any = None,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
 ) -> Value:
-    if ceil or divisor or (any(padding) and not with_padding):
+    if ceil_mode or divisor or (any(padding) and not counts_padding):
         raise NotCovered
-    return _pool(s, "mean", x, size, stride, padding)
+    return _pool(builder, "mean", x, size, stride, padding, (1,))
 
 
-def reduction(kind: str) -> Meaning:
-    def meaning(s: Sketch, x: View, given: Any = None, kept: bool = False) -> Value:
-        if not x.shape:
-            raise NotCovered
-        axes, rest = sorted(axis % len(x.shape) for axis in given or range(len(x.shape))), iter(s.out)
-        indices, places = s.reduced(
-            axes, x.shape, [next(rest) if kept or a not in axes else Affine() for a in range(len(x.shape))]
-        )
-        return Reduce(kind, indices, s.read(x, places))
-
-    return meaning
-
-
-def _softmax(
-    s: Sketch, indices: Sequence[Index], score: Callable[[Sequence[Place]], Value], axis: int, safe: bool
+def _pool(
+    builder: NodeBuilder,
+    kind: str,
+    x: View,
+    size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
 ) -> Value:
-    """A safe one gives zeros for a row that is all masked."""
-    own, along = s.reduced([axis % len(indices)], [index.extent for index in indices], indices)
-    top: Value = Reduce("max", own, score(along))
-    raised = s.define(indices, call("exp", call("sub", score(indices), call("maximum", LOWEST, top) if safe else top)))
-    total: Value = Reduce("sum", own, raised(along))
-    return call("div", raised(indices), call("maximum", 1e-30, total) if safe else total)
+    taps = axes_of(_for_each_side(size, 2), "r")
+    builder.operands = (x,)
+    window = _window(builder, taps, stride or size, padding, dilation)
+    return Reduce(kind, taps, builder.read(x, [*builder.indices[:-2], *window]))
 
 
-def softmax(safe: bool) -> Meaning:
-    def meaning(s: Sketch, x: View, axis: int, _: Any = None) -> Value:
+def _window(
+    builder: NodeBuilder, taps: Sequence[Index], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
+) -> list[Affine]:
+    """For each spatial axis, the input position that a tap of the window reads."""
+    sides = len(taps)
+    settings = (_for_each_side(setting, sides) for setting in (stride, padding, dilation))
+    return [
+        Affine.of([(position, step), (tap, spacing)], -margin)
+        for position, tap, step, margin, spacing in zip(builder.indices[-sides:], taps, *settings, strict=True)
+    ]
+
+
+def _for_each_side(setting: Sequence[int], sides: int) -> list[int]:
+    """ATen lets one number stand for every side."""
+    return list(setting) * sides if len(setting) == 1 else list(setting)
+
+
+def reduction(kind: str) -> Lowering:
+    def lowering(builder: NodeBuilder, x: View, dims: Sequence[int] | None = None, keepdim: bool = False) -> Value:
+        rank = len(x.shape)
+        if not rank:
+            raise NotCovered
+        axes = sorted(axis % rank for axis in dims or range(rank))
+        result_indices = iter(builder.indices)
+        subscripts = [next(result_indices) if keepdim or axis not in axes else Affine() for axis in range(rank)]
+        reduced, along = reduction_over(axes, x.shape, subscripts)
+        return Reduce(kind, reduced, builder.read(x, along))
+
+    return lowering
+
+
+def softmax(safe: bool) -> Lowering:
+    def lowering(builder: NodeBuilder, x: View, axis: int, _dtype_option: Any = None) -> Value:
         if not x.shape:
             raise NotCovered
-        return _softmax(s, s.out, lambda places: s.read(x, places), axis, safe)
+        return _softmax(builder, builder.indices, lambda subscripts: builder.read(x, subscripts), axis, safe)
 
-    return meaning
-
-
-def layer_norm(s: Sketch, x: View, shape: Sequence[int], weight: Any, bias: Any, epsilon: float) -> Value:
-    own, along = s.reduced(range(len(s.out) - len(shape), len(s.out)), x.shape, s.out)
-    centred = s.define(s.out, call("sub", s.read(x, s.out), Reduce("mean", own, s.read(x, along))))
-    value = call(
-        "mul", centred(s.out), call("rsqrt", call("add", Reduce("mean", own, call("square", centred(along))), epsilon))
-    )
-    value = value if weight is None else call("mul", value, s.broadcast(weight))
-    return value if bias is None else call("add", value, s.broadcast(bias))
+    return lowering
 
 
-def batch_norm_scale(weight: Any, variance: torch.Tensor, epsilon: float) -> torch.Tensor:
-    return ((variance.float() + epsilon).rsqrt() * (1 if weight is None else weight)).to(variance.dtype)
+def _softmax(builder: NodeBuilder, indices: Sequence[Index], score: Reader, axis: int, safe: bool) -> Value:
+    """A safe softmax gives zeros, and not NaN, for a row of minus infinity."""
+    reduced, along = reduction_over([axis % len(indices)], [index.extent for index in indices], indices)
+    row_max: Value = Reduce("max", reduced, score(along))
+    if safe:
+        row_max = call("maximum", LOWEST, row_max)
+    exponential = builder.define(indices, call("exp", call("sub", score(indices), row_max)))
+    row_sum: Value = Reduce("sum", reduced, exponential(along))
+    if safe:
+        row_sum = call("maximum", MIN_SOFTMAX_SUM, row_sum)
+    return call("div", exponential(indices), row_sum)
 
 
-def batch_norm_shift(bias: Any, mean: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+def layer_norm(
+    builder: NodeBuilder, x: View, shape: Sequence[int], weight: View | None, bias: View | None, epsilon: float
+) -> Value:
+    indices = builder.indices
+    reduced, along = reduction_over(range(len(indices) - len(shape), len(indices)), x.shape, indices)
+    mean = Reduce("mean", reduced, builder.read(x, along))
+    centred = builder.define(indices, call("sub", builder.read(x, indices), mean))
+    variance = Reduce("mean", reduced, call("square", centred(along)))
+    value = call("mul", centred(indices), call("rsqrt", call("add", variance, epsilon)))
+    if weight is not None:
+        value = call("mul", value, builder.broadcast(weight))
+    if bias is not None:
+        value = call("add", value, builder.broadcast(bias))
+    return value
+
+
+def batch_norm_scale(weight: torch.Tensor | None, variance: torch.Tensor, epsilon: float) -> torch.Tensor:
+    scale = (variance.float() + epsilon).rsqrt()
+    if weight is not None:
+        scale = scale * weight
+    return scale.to(variance.dtype)
+
+
+def batch_norm_shift(bias: torch.Tensor | None, mean: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return -mean * scale if bias is None else torch.addcmul(bias, mean, scale, value=-1)
 
 
-def batch_norm(s: Sketch, x: View, weight: Any, bias: Any, mean: View, variance: View, *rest: Any) -> Value:
+def batch_norm(
+    builder: NodeBuilder, x: View, weight: View | None, bias: View | None, mean: View, variance: View, *settings: Any
+) -> Value:
+    """A scale and a shift for each channel. In each of ATen's variants, the last setting is epsilon."""
     if mean.buffer.dtype != x.buffer.dtype:
         raise NotCovered
-    scale = s.derive(batch_norm_scale, mean.shape, weight, variance, rest[-1])
-    shift, s.operands = s.derive(batch_norm_shift, mean.shape, bias, mean, scale), (x, scale)
-    return call("add", call("mul", s.read(x, s.out), s.read(scale, s.out[1:2])), s.read(shift, s.out[1:2]))
+    scale = builder.derive(batch_norm_scale, mean.shape, weight, variance, settings[-1])
+    shift = builder.derive(batch_norm_shift, mean.shape, bias, mean, scale)
+    builder.operands = (x, scale)
+    channel = builder.indices[1:2]
+    scaled = call("mul", builder.read(x, builder.indices), builder.read(scale, channel))
+    return call("add", scaled, builder.read(shift, channel))
 
 
 def attention(
-    s: Sketch,
+    builder: NodeBuilder,
     q: View,
     k: View,
     v: View,
-    _: float = 0,
+    _dropout: float = 0,
     causal: bool = False,
     *,
-    attn_mask: Any = None,
+    attn_mask: View | None = None,
     scale: float | None = None,
 ) -> Value:
-    (*batch, i, d), j, depth = s.out, Index("j", k.shape[-2]), Index("k", q.shape[-1])
-    if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2] or math.prod(q.shape[:-1]) * j.extent > MOST_SCORES:
+    *batch, i, d = builder.indices
+    j = Index("j", k.shape[-2])
+    depth = Index("k", q.shape[-1])
+    shares_heads = not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]
+    if shares_heads or math.prod(q.shape[:-1]) * j.extent > MAX_ATTENTION_SCORES:
         raise NotCovered
-    pair, terms = (*batch, i, j), call("mul", s.read(q, [*batch, i, depth]), s.read(k, [*batch, j, depth]))
+    pair = (*batch, i, j)
+    terms = call("mul", builder.read(q, [*batch, i, depth]), builder.read(k, [*batch, j, depth]))
     score = call("mul", Reduce("sum", (depth,), terms), depth.extent**-0.5 if scale is None else scale)
-    score = score if attn_mask is None else call("add", score, s.broadcast(attn_mask, pair))
+    if attn_mask is not None:
+        score = call("add", score, builder.broadcast(attn_mask, pair))
     if causal:
         score = call("where", call("le", Position(plain(j)), Position(plain(i))), score, -math.inf)
-    shares = s.define(pair, _softmax(s, pair, s.define(pair, score), -1, safe=attn_mask is not None))
-    return Reduce("sum", (j,), call("mul", shares(pair), s.read(v, [*batch, j, d])))
+    scores = builder.define(pair, score)
+    probabilities = builder.define(pair, _softmax(builder, pair, scores, -1, safe=attn_mask is not None))
+    return Reduce("sum", (j,), call("mul", probabilities(pair), builder.read(v, [*batch, j, d])))
 
 
 def cuda_attention(
-    s: Sketch,
+    builder: NodeBuilder,
     q: View,
     k: View,
     v: View,
-    mask: Any,
-    _: bool,
+    mask: View | None,
+    _compute_log_sum_exp: bool,
     dropout: float = 0,
     causal: bool = False,
-    *_rest: Any,
+    _return_debug_mask: bool = False,
+    *,
     scale: float | None = None,
 ) -> Value:
-    return attention(s, q, k, v, dropout, causal, attn_mask=mask, scale=scale)
+    return attention(builder, q, k, v, dropout, causal, attn_mask=mask, scale=scale)
 
 
-ELEMENTWISE: dict[str, Meaning] = {
-    **{name: function(name) for name in ("mul", "div", "pow", "neg", "abs", "sqrt", "rsqrt", "exp", "log", "tanh")},
-    **{name: function(name) for name in ("erf", "sigmoid", "relu", "silu", "maximum", "minimum")},
-    "add": scaled("add"),
-    "sub": scaled("sub"),
-    "rsub": scaled("sub", reverse=True),
+ELEMENTWISE: dict[str, Lowering] = {
+    **{name: builtin(name) for name in ("mul", "div", "pow", "neg", "abs", "sqrt", "rsqrt", "exp", "log", "tanh")},
+    **{name: builtin(name) for name in ("erf", "sigmoid", "relu", "silu", "maximum", "minimum")},
+    "add": add_or_subtract("add"),
+    "sub": add_or_subtract("sub"),
+    "rsub": add_or_subtract("sub", reverse=True),
     "reciprocal": elementwise(lambda x: call("div", 1, x)),
-    "gelu": lambda s, x, approximate="none": call("gelu_tanh" if approximate == "tanh" else "gelu", s.broadcast(x)),
+    "gelu": gelu,
     "clamp": clamp,
     "clamp_min": clamp,
-    "hardtanh": lambda s, x, low=-1, high=1: clamp(s, x, low, high),
+    "hardtanh": lambda builder, x, low=-1, high=1: clamp(builder, x, low, high),
     "hardsigmoid": elementwise(hard_sigmoid),
     "hardswish": elementwise(lambda x: call("mul", x, hard_sigmoid(x))),
-    "leaky_relu": elementwise(lambda x, slope=0.01: call("where", call("lt", x, 0), call("mul", x, slope), x)),
-    "clone": lambda s, x, memory_format=None: s.broadcast(x),
+    "leaky_relu": elementwise(leaky_relu),
+    "clone": lambda builder, x, memory_format=None: builder.broadcast(x),
     "cat": cat,
 }
-# By ATen's name: the kind of operation, and its meaning.
-OPERATORS: dict[str, tuple[str, Meaning]] = {
-    **{name: ("elementwise", meaning) for name, meaning in ELEMENTWISE.items()},
-    "mm": ("linear", product),
-    "addmm": ("linear", lambda s, bias, x, w: product(s, x, w, bias)),
-    "bmm": ("bmm", product),
-    "convolution": ("convolution", convolution),
-    "max_pool2d_with_indices": ("pool", max_pool),
-    "avg_pool2d": ("pool", average_pool),
-    **{name: ("reduction", reduction(kind)) for name, kind in (("mean", "mean"), ("sum", "sum"), ("amax", "max"))},
-    "_softmax": ("softmax", softmax(safe=False)),
-    "_safe_softmax": ("softmax", softmax(safe=True)),
-    "native_layer_norm": ("norm", layer_norm),
-    **dict.fromkeys(
-        ("native_batch_norm", "_native_batch_norm_legit_no_training", "_native_batch_norm_legit", "cudnn_batch_norm"),
-        ("batch_norm", batch_norm),
-    ),
-    "_scaled_dot_product_flash_attention_for_cpu": ("attention", attention),
-    "_scaled_dot_product_flash_attention": ("attention", attention),
-    "_scaled_dot_product_efficient_attention": ("attention", cuda_attention),
-    "_scaled_dot_product_cudnn_attention": ("attention", cuda_attention),
+# By ATen's name.
+OPERATORS: dict[str, CoveredOperator] = {
+    **{name: CoveredOperator("elementwise", lowering) for name, lowering in ELEMENTWISE.items()},
+    "mm": CoveredOperator("linear", gemm),
+    "addmm": CoveredOperator("linear", lambda builder, bias, x, w: gemm(builder, x, w, bias)),
+    "bmm": CoveredOperator("bmm", gemm),
+    "convolution": CoveredOperator("convolution", convolution),
+    "max_pool2d_with_indices": CoveredOperator("pool", max_pool),
+    "avg_pool2d": CoveredOperator("pool", average_pool),
+    "mean": CoveredOperator("reduction", reduction("mean")),
+    "sum": CoveredOperator("reduction", reduction("sum")),
+    "amax": CoveredOperator("reduction", reduction("max")),
+    "_softmax": CoveredOperator("softmax", softmax(safe=False)),
+    "_safe_softmax": CoveredOperator("softmax", softmax(safe=True)),
+    "native_layer_norm": CoveredOperator("norm", layer_norm),
+    "native_batch_norm": CoveredOperator("batch_norm", batch_norm),
+    "_native_batch_norm_legit": CoveredOperator("batch_norm", batch_norm),
+    "_native_batch_norm_legit_no_training": CoveredOperator("batch_norm", batch_norm),
+    "cudnn_batch_norm": CoveredOperator("batch_norm", batch_norm),
+    "_scaled_dot_product_flash_attention_for_cpu": CoveredOperator("attention", attention),
+    "_scaled_dot_product_flash_attention": CoveredOperator("attention", attention),
+    "_scaled_dot_product_efficient_attention": CoveredOperator("attention", cuda_attention),
+    "_scaled_dot_product_cudnn_attention": CoveredOperator("attention", cuda_attention),
 }
-PRODUCTS = frozenset({"linear", "bmm", "convolution", "attention"})

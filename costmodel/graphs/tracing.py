@@ -158,7 +158,7 @@ class _Recorder(TorchDispatchMode):
             base.stride(),
             base.storage_offset(),
         )
-        self._remember(tensor, known if same else View.at(known.buffer, indices, offset))
+        self._remember(tensor, known if same else View.from_offset(known.buffer, indices, offset))
 
     def _remember(self, tensor: torch.Tensor, view: View) -> View:
         self._alive.append(tensor)

@@ -11,10 +11,10 @@ from costmodel.graphs.compiling import Settings, compile_trace, translated
 from costmodel.graphs.graph import KernelNode
 from costmodel.graphs.memory import arena_offsets
 from costmodel.graphs.modules import module_graph, module_trace
+from costmodel.graphs.pass_sequences import sampled_sequences
 from costmodel.graphs.passes import PASSES
-from costmodel.graphs.passes.selector import Selector, read_sequences
-from costmodel.graphs.sequences import sampled_sequences
-from costmodel.graphs.structure import structure
+from costmodel.graphs.passes.selector import PassSelector, read_sequences
+from costmodel.graphs.passes.structure import structure
 from costmodel.shipped import shipped
 from tests.graphs.networks import Attentive, Convolutional
 from tests.support import A100, emulated_target
@@ -83,7 +83,7 @@ def test_the_selector_drops_what_does_not_pay_and_learns_an_order():
         )
         latency_us = 100 * 0.9 ** len(set(names) - {"tune"}) * (1.08 if late else 1)
         rows.append(("net", "cpu", pd.Series(found).to_json(), names, latency_us, 1 + 4 * ("tune" in names)))
-    chosen = Selector.fit(
+    chosen = PassSelector.fit(
         pd.DataFrame(rows, columns=["network", "device", "structure", "passes", "latency_us", "compile_s"])
     ).choose(found)
     assert set(chosen) == set(PASSES) - {"tune", "match_attention"}
@@ -91,7 +91,7 @@ def test_the_selector_drops_what_does_not_pay_and_learns_an_order():
 
 
 def test_the_shipped_selector_goes_by_structure():
-    selector = Selector.fit(read_sequences(shipped("datasets") / "_passes"))
+    selector = PassSelector.fit(read_sequences(shipped("datasets") / "_passes"))
     image, text = (
         selector.choose(structure(translated(module_trace(n, n.example())[0], CPU, "cpu")))
         for n in (Convolutional(), Attentive())

@@ -1,9 +1,9 @@
-"""Graph passes. Each keeps the outputs, whichever ran before it."""
+"""Graph passes. Each rewrites a graph in place and keeps its outputs, whichever passes ran before it."""
 
 from collections.abc import Callable, Iterable
 
 from costmodel.graphs.graph import Graph
-from costmodel.graphs.passes import attention, constants, fusing, layouts, weights
+from costmodel.graphs.passes import attention, constants, fusion, layouts, weights
 
 
 def reuse_buffers(graph: Graph) -> None:
@@ -22,8 +22,8 @@ PASSES: dict[str, Callable[[Graph], None]] = {
     "merge_linears": weights.merge_linears,
     "match_attention": attention.match_attention,
     "propagate_layouts": layouts.propagate_layouts,
-    "fuse_epilogues": fusing.fuse_epilogues,
-    "fuse_elementwise": fusing.fuse_elementwise,
+    "fuse_epilogues": fusion.fuse_epilogues,
+    "fuse_elementwise": fusion.fuse_elementwise,
     "pack_weights": weights.pack_weights,
     "reuse_buffers": reuse_buffers,
     "tune": tune,
@@ -31,9 +31,15 @@ PASSES: dict[str, Callable[[Graph], None]] = {
 
 
 def checked_names(names: Iterable[str] | str) -> tuple[str, ...]:
-    listed = {"all": tuple(PASSES), "none": ()}.get(names, (names,)) if isinstance(names, str) else tuple(names)
-    if unknown := [name for name in listed if name not in PASSES]:
-        raise ValueError(f"unknown pass {unknown[0]!r}; use auto, all, none, or a list of {', '.join(PASSES)}")
+    """The passes that a user asked for: "all", "none", one name, or several."""
+    if names == "all":
+        return tuple(PASSES)
+    if names == "none":
+        return ()
+    listed = (names,) if isinstance(names, str) else tuple(names)
+    for name in listed:
+        if name not in PASSES:
+            raise ValueError(f"unknown pass {name!r}; use auto, all, none, or a list of {', '.join(PASSES)}")
     return listed
 
 

@@ -1,64 +1,81 @@
-"""Finds attention that was written out as a product, a softmax and a product."""
+"""Finds attention that was written out as a GEMM, a softmax and a GEMM."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from costmodel.graphs.graph import Graph, KernelNode, View
-from costmodel.graphs.passes.fusing import LIGHT, joined
-from costmodel.graphs.sketch import Sketch
+from costmodel.graphs.graph import Buffer, Graph, KernelNode, Node, View
+from costmodel.graphs.node_builder import NodeBuilder
+from costmodel.graphs.operators import POINTWISE_KINDS
+from costmodel.graphs.passes.fusion import fused
 from costmodel.tasks.affine import Index, row_major
 from costmodel.tasks.formula import Reduce, call
 
+PATH_KINDS = POINTWISE_KINDS | {"softmax", "bmm"}
 
-def written_out(graph: Graph) -> Iterator[list[KernelNode]]:
-    """From the first product to the second. Nothing else reads what lies between them."""
-    writers, readers, returned = graph.writers(), graph.readers(), graph.returned
-    for last in graph.nodes:
-        if not isinstance(last, KernelNode) or last.kinds != ("bmm",):
-            continue
-        shares, path = last.operands[0], [last]
-        dense = shares.offset.terms == tuple(
-            t for t in row_major(shares.indices).terms if t in shares.offset.terms or t[0].extent > 1
-        )
-        if (
-            not dense
-            or shares.buffer.shape[-2:] != shares.shape[-2:]
-            or math.prod(shares.buffer.shape) != math.prod(shares.shape)
-        ):
-            continue
-        candidates = [shares.buffer] * (shares.buffer is not last.operands[1].buffer)
-        while len(path) == 1 or path[0].kinds[0] != "bmm":
-            size = math.prod(shares.shape)
-            own = [b for b in candidates if len(readers[b]) == 1 and b not in returned and math.prod(b.shape) == size]
-            nodes = [
-                n
-                for b in own
-                if isinstance(n := writers.get(b), KernelNode) and (len(path) == 1 or not path[0].reads_flat(b))
-            ]
-            if not (nodes := [node for node in nodes if set(node.kinds) <= {*LIGHT, "softmax", "bmm"}]):
-                break
-            path.insert(0, nodes[0])
-            candidates = nodes[0].reads
-        else:
+
+def match_attention(graph: Graph) -> None:
+    """Makes one task of each, so that the scale and mask go into the first GEMM and the scores stay in scratch."""
+    while path := next(attention_paths(graph), None):
+        _fuse_path(graph, path)
+
+
+def attention_paths(graph: Graph) -> Iterator[list[KernelNode]]:
+    """The nodes from each first GEMM to its second. Nothing else reads what lies between them."""
+    readers = graph.readers()
+    returned = graph.returned
+    private_writers = {
+        buffer: node for buffer, node in graph.writers().items() if len(readers[buffer]) == 1 and buffer not in returned
+    }
+    for last in graph.kernels:
+        if last.kinds == ("bmm",) and _reads_all_in_order(last):
+            path = _path_to(last, private_writers)
             if any("softmax" in node.kinds for node in path):
                 yield path
 
 
-def match_attention(graph: Graph) -> None:
-    """As one task its scale and mask go into the first product, and its scores stay in one workspace."""
-    while path := next(written_out(graph), None):
-        *before, last = path
-        scores, values = reduce(joined, before), last.operands[1]
-        sketch = Sketch(View.whole(output := last.output.like((*scores.output.shape[:-1], values.shape[-1]))))
-        (*batch, i, d), j = sketch.out, Index("j", values.shape[-2])
-        terms = call(
-            "mul", sketch.read(View.whole(scores.output), [*batch, i, j]), sketch.read(values, [row_major(batch), j, d])
-        )
-        node = replace(
-            joined(scores, sketch.node(Reduce("sum", (j,), terms), "bmm", last.origins)), kinds=("attention",)
-        )
-        graph.substitute(last, node)
-        graph.nodes = [other for other in graph.nodes if other not in before]
-        graph.redirect(last.output, output, lambda view: View.at(output, view.indices, view.offset))
+def _reads_all_in_order(gemm: KernelNode) -> bool:
+    """Whether a GEMM's left operand is all of a buffer, with at most its batch axes merged."""
+    left, right = gemm.operands[:2]
+    terms = left.offset.terms
+    dense_terms = tuple(term for term in row_major(left.indices).terms if term in terms or term[0].extent > 1)
+    return (
+        terms == dense_terms
+        and left.buffer.shape[-2:] == left.shape[-2:]
+        and left.buffer.size == left.size
+        and left.buffer is not right.buffer
+    )
+
+
+def _path_to(last: KernelNode, private_writers: Mapping[Buffer, Node]) -> list[KernelNode]:
+    """Walks back from the second GEMM's left operand to an earlier GEMM. The path is empty if there is none."""
+    probabilities = last.operands[0].buffer
+    path = [last]
+    candidates = [probabilities]
+    while True:
+        writers = [private_writers.get(buffer) for buffer in candidates if buffer.size == probabilities.size]
+        suitable = [node for node in writers if isinstance(node, KernelNode) and PATH_KINDS.issuperset(node.kinds)]
+        if not suitable:
+            return []
+        node = suitable[0]
+        path.insert(0, node)
+        if node.kinds[0] == "bmm":
+            return path
+        candidates = [buffer for buffer in node.reads if not node.reads_flat(buffer)]
+
+
+def _fuse_path(graph: Graph, path: Sequence[KernelNode]) -> None:
+    *earlier, last = path
+    probabilities = reduce(fused, earlier)
+    values = last.operands[1]
+    # The second GEMM is written anew, with the batch axes that the softmax has.
+    output = last.output.like((*probabilities.output.shape[:-1], values.shape[-1]))
+    builder = NodeBuilder(View.whole(output))
+    *batch, i, d = builder.indices
+    j = Index("j", values.shape[-2])
+    probability = builder.read(View.whole(probabilities.output), [*batch, i, j])
+    value = builder.read(values, [row_major(batch), j, d])
+    second_gemm = builder.node(Reduce("sum", (j,), call("mul", probability, value)), "bmm", last.origins)
+    graph.substitute(last, replace(fused(probabilities, second_gemm), kinds=("attention",)))
+    graph.nodes = [node for node in graph.nodes if node not in earlier]
+    graph.redirect(last.output, output, lambda view: View.from_offset(output, view.indices, view.offset))

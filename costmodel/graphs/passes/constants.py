@@ -1,32 +1,40 @@
 """Passes that compute something once."""
 
-from typing import Any
+from collections.abc import Hashable
 
 from costmodel.graphs.graph import Graph, KernelNode, Node
 from costmodel.tasks.printer import canonical
 
 
 def fold_constants(graph: Graph) -> None:
-    """What depends on weights alone runs when they change, and not at each call."""
+    """Runs what depends on frozen weights alone when they change, and not at each call."""
     graph.fold(*(buffer for node in graph.nodes for buffer in node.writes if buffer.static))
 
 
 def share_subexpressions(graph: Graph) -> None:
-    first: dict[Any, Node] = {}
-    returned = graph.returned  # two outputs must not become one tensor
-    for at in range(len(graph.nodes)):
-        node = graph.nodes[at]
-        if returned.isdisjoint(node.writes) and (twin := first.setdefault(meaning(graph, node), node)) is not node:
-            for old, new in zip(node.writes, twin.writes, strict=True):
-                graph.redirect(old, new)
-                graph.fold(*[new] * (old in graph.folded))
+    """Makes the readers of a node read an earlier node that computes the same."""
+    first: dict[Hashable, Node] = {}
+    returned = graph.returned
+    for position in range(len(graph.nodes)):
+        node = graph.nodes[position]  # redirecting replaces the later nodes
+        if not returned.isdisjoint(node.writes):  # two outputs must not become one tensor
+            continue
+        twin = first.setdefault(_computation(graph, node), node)
+        if twin is node:
+            continue
+        for old, new in zip(node.writes, twin.writes, strict=True):
+            graph.redirect(old, new)
+            if old in graph.folded:
+                graph.fold(new)
 
 
-def meaning(graph: Graph, node: Node) -> Any:
-    """Equal for nodes that write the same bytes."""
-    written = tuple((buffer.shape, graph.orders.get(buffer)) for buffer in node.writes)
+def _computation(graph: Graph, node: Node) -> Hashable:
+    """A key that is equal for nodes that write the same bytes."""
+    layouts = tuple((buffer.shape, graph.orders.get(buffer)) for buffer in node.writes)
     if isinstance(node, KernelNode):
         formula, inputs = graph.formula(node)
-        return canonical(formula), tuple(inputs), written
-    named = node.with_views(lambda view: (view.buffer.name, *view.indices, *view.subscripts))
-    return (node.function, repr((named.arguments, named.keywords)), written) if node.pure else node
+        return canonical(formula), tuple(inputs), layouts
+    if not node.pure:
+        return node
+    call = node.with_views(lambda view: (view.buffer.name, *view.indices, *view.subscripts))
+    return node.function, repr((call.arguments, call.keywords)), layouts

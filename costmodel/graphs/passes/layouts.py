@@ -1,72 +1,97 @@
-"""Images with their channels last, so that vectors run along channels."""
+"""Lays images out with their channels last, so that vectors run along channels."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, View
+from costmodel.graphs.operators import WINDOW_KINDS
 from costmodel.tasks.affine import plain
+
+Order = tuple[int, ...]  # a buffer's axes, from the outermost in memory to the innermost
+
+CHANNELS = (1,)  # the axis of an image's channels, and of a filter's input channels
+DEPTHWISE_CHANNELS = (1, 0)  # a depthwise filter has one input channel, so its output channels go last
 
 
 def reordered(tensor: torch.Tensor) -> torch.Tensor:
-    """A library node's result is copied if it does not lie as its buffer should, and that is all this needs."""
+    """Changes a layout. A library node's result is copied if it does not lie as its buffer should, which is enough."""
     return tensor
 
 
 def propagate_layouts(graph: Graph) -> None:
     """Convolutions and pools write channels last, as does what follows them, until a reshape needs the old order."""
-    readers, writers, copies = graph.readers(), graph.writers(), dict[tuple[Buffer, tuple[int, ...]], Buffer]()
-    kernels = [node for node in graph.nodes if isinstance(node, KernelNode)]
-    for node in kernels:
-        follows = [
-            graph.orders[b]
-            for b in node.reads
-            if b in graph.orders and not b.static and len(b.shape) == len(node.output.shape)
-        ]
-        result = next(
-            (
-                origin.results[0]
-                for origin in node.origins
-                if origin.results[0] and len(origin.results[0].shape) == len(node.output.shape)
-            ),
-            None,
-        )
-        order = _order(result, last=[1]) if result and _is_windowed(node) else next(iter(follows), None)
+    _reorder_outputs(graph)
+    _reorder_operands(graph)
+
+
+def _reorder_outputs(graph: Graph) -> None:
+    readers = graph.readers()
+    for node in graph.kernels:
+        order = _output_order(graph, node)
         if order and not graph.is_pinned(node.output, readers[node.output]):
             graph.orders[node.output] = order
-    for node in filter(_is_windowed, kernels):
-        x, *weights = node.operands
-        depthwise = bool(weights) and weights[0].shape[1] == 1 < x.shape[1]
-        for view, last in ((x, [1]), *((w, [1, 0] if depthwise else [1]) for w in weights[:1])):
-            order, current = _order(view, last), graph.writers()[node.output]
-            if (
-                not order
-                or view.buffer in graph.orders
-                or view.buffer not in current.reads
-                or graph.is_pinned(view.buffer, [current])
-            ):
+
+
+def _output_order(graph: Graph, node: KernelNode) -> Order | None:
+    rank = len(node.output.shape)
+    if _has_window(node):
+        for origin in node.origins:
+            result = origin.results[0]
+            if result and len(result.shape) == rank:
+                return _order_ending_with(result, CHANNELS)
+    for buffer in node.reads:
+        if buffer in graph.orders and not buffer.static and len(buffer.shape) == rank:
+            return graph.orders[buffer]
+    return None
+
+
+def _reorder_operands(graph: Graph) -> None:
+    """Gives each convolution and pool a channels-last copy of the operands that do not lie so already."""
+    kernel_outputs = {node.output for node in graph.kernels}
+    copies: dict[tuple[Buffer, Order], Buffer] = {}
+    for original in filter(_has_window, graph.kernels):
+        for view, order in _operand_orders(original):
+            buffer = view.buffer
+            node = graph.writers()[original.output]  # redirecting an operand replaces the node
+            if not order or buffer in graph.orders or buffer not in node.reads or graph.is_pinned(buffer, [node]):
                 continue
-            if not isinstance(writers.get(view.buffer), KernelNode) or node.kinds[0] == "convolution":
-                if (view.buffer, order) not in copies:
-                    copy = copies[view.buffer, order] = view.buffer.like()
-                    whole, graph.orders[copy] = View.whole(view.buffer), order
-                    graph.substitute(
-                        current,
-                        LibraryNode(function=reordered, arguments=(whole,), results=(replace(whole, buffer=copy),)),
-                        current,
-                    )
-                graph.redirect(view.buffer, copies[view.buffer, order], only=current)
+            if node.kinds[0] == "pool" and buffer in kernel_outputs:
+                continue
+            if (buffer, order) not in copies:
+                copies[buffer, order] = _insert_copy(graph, buffer, order, before=node)
+            graph.redirect(buffer, copies[buffer, order], only=node)
     graph.fold(*(copy for copy in copies.values() if copy.static))
 
 
-def _is_windowed(node: KernelNode) -> bool:
-    return node.kinds[0] in ("convolution", "pool") and bool(node.operands) and len(node.operands[0].shape) > 2
+def _operand_orders(node: KernelNode) -> list[tuple[View, Order | None]]:
+    image = node.operands[0]
+    orders = [(image, _order_ending_with(image, CHANNELS))]
+    if node.kinds[0] == "convolution":
+        filters = node.operands[1]
+        depthwise = filters.shape[1] == 1 < image.shape[1]
+        orders.append((filters, _order_ending_with(filters, DEPTHWISE_CHANNELS if depthwise else CHANNELS)))
+    return orders
 
 
-def _order(view: View, last: list[int]) -> tuple[int, ...] | None:
-    """Of the buffer's axes, so that the view's `last` ones end it. None if it lies so already, or is not whole."""
+def _insert_copy(graph: Graph, buffer: Buffer, order: Order, before: KernelNode) -> Buffer:
+    copy = buffer.like()
+    graph.orders[copy] = order
+    whole = View.whole(buffer)
+    node = LibraryNode(function=reordered, arguments=(whole,), results=(replace(whole, buffer=copy),))
+    graph.substitute(before, node, before)
+    return copy
+
+
+def _has_window(node: KernelNode) -> bool:
+    return node.kinds[0] in WINDOW_KINDS and bool(node.operands) and len(node.operands[0].shape) > 2
+
+
+def _order_ending_with(view: View, last_axes: Sequence[int]) -> Order | None:
+    """The order of a buffer that puts these axes of its view last. None if it lies so, or the view is not whole."""
     if not view.is_whole:
         return None
-    wanted = [*(axis for axis in range(len(view.shape)) if axis not in last), *last]
-    order = tuple(view.subscripts.index(plain(view.indices[axis])) for axis in wanted)
+    axes = [*(axis for axis in range(len(view.shape)) if axis not in last_axes), *last_axes]
+    order = tuple(view.subscripts.index(plain(view.indices[axis])) for axis in axes)
     return None if order == tuple(range(len(order))) else order

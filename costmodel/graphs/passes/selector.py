@@ -14,93 +14,128 @@ import pyarrow.parquet as pq
 from collectors.errors import DatasetError
 from costmodel.graphs.graph import Graph
 from costmodel.graphs.passes import PASSES
-from costmodel.graphs.structure import structure
+from costmodel.graphs.passes.structure import structure
 from costmodel.shipped import shipped
 
 FORMAT = 1
 FORMAT_KEY = b"costmodel.passes_version"
-SECOND_IS_WORTH = 0.01  # a second of compiling must take this share off the latency
-LEAST_GAIN, LEAST_GAIN_OF_A_MOVE = 0.001, 0.02  # the many pairs' weights add up to more noise
-RIDGE, ORDER_RIDGE = 0.003, 1.0  # chosen by leaving out one training network at a time
+
+# Costs and gains are shares of the latency.
+COST_PER_COMPILE_SECOND = 0.01
+MIN_GAIN_OF_A_DROP = 0.001
+MIN_GAIN_OF_A_MOVE = 0.02  # higher, since the weights of the many pairs add up to more noise
+# The ridge penalties, chosen by leaving out one training network at a time.
+PASS_PENALTY = 0.003
+ORDER_PENALTY = 1.0
+SQUARE_ROOT_WEIGHT = 0.25  # of the feature that lets a pass with little to touch still matter
+
 REWRITES = [name for name in PASSES if name not in ("reuse_buffers", "tune")]  # the two others only set a switch
 PAIRS = list(itertools.combinations(REWRITES, 2))
+PASS_FEATURES = 2 * len(PASSES)  # they come before those of the pairs
 
 Structure = Mapping[str, float]
 
 
 @dataclass(frozen=True)
-class Selector:
-    """Two ridge regressions within each network: of log latency, and of compile time."""
+class PassSelector:
+    """Two ridge regressions on a sequence's features: of log latency, and of compile time."""
 
-    latency: np.ndarray
-    seconds: np.ndarray
+    latency_weights: np.ndarray
+    compile_weights: np.ndarray
 
     @classmethod
-    def fit(cls, records: pd.DataFrame) -> "Selector":
-        rows = np.array([_features(json.loads(r.structure), list(r.passes)) for r in records.itertuples()])
-        forms = np.array([_size(json.loads(text)) for text in records["structure"]])
-        table = pd.DataFrame(np.column_stack([rows, np.log(records["latency_us"]), records["compile_s"] / forms]))
-        centred = (
-            table - table.groupby((records["network"] + "@" + records["device"]).to_numpy()).transform("mean")
-        ).to_numpy()
-        x, of_pass = centred[:, :-2], np.arange(rows.shape[1]) < 2 * len(PASSES)
-        gram, moments = x.T @ x + np.diag(np.where(of_pass, RIDGE, ORDER_RIDGE)), x.T @ centred[:, -2:]
-        # Weights by which a pass would slow a network only cancel others, and mislead on a new architecture.
-        latency, used = np.zeros(len(gram)), np.ones(len(gram), bool)
-        while True:
-            latency[used] = np.linalg.solve(gram[used][:, used], moments[used, 0])
-            if latency[worst := np.argmax(latency[of_pass])] <= 0:
-                return cls(latency, np.linalg.solve(gram, moments[:, 1]))
-            latency[worst], used[worst] = 0, False
+    def fit(cls, records: pd.DataFrame) -> "PassSelector":
+        structures = [json.loads(text) for text in records["structure"]]
+        networks = (records["network"] + "@" + records["device"]).to_numpy()
+        features = _centred(np.array(list(map(_features, structures, records["passes"]))), networks)
+        log_latency = _centred(np.log(records["latency_us"].to_numpy()), networks)
+        compile_time = _centred(records["compile_s"].to_numpy() / list(map(_compile_scale, structures)), networks)
 
-    def choose(self, found: Structure) -> tuple[str, ...]:
+        is_pass = np.arange(features.shape[1]) < PASS_FEATURES
+        gram = features.T @ features + np.diag(np.where(is_pass, PASS_PENALTY, ORDER_PENALTY))
+        return cls(_bounded_solve(gram, features.T @ log_latency), np.linalg.solve(gram, features.T @ compile_time))
+
+    def choose(self, shares: Structure) -> tuple[str, ...]:
         """From the fixed order of the passes that have something to do, drops or moves one while that pays."""
+        weights = self.latency_weights + COST_PER_COMPILE_SECOND * _compile_scale(shares) * self.compile_weights
 
         def cost(names: Sequence[str]) -> float:
-            return float(_features(found, names) @ (self.latency + SECOND_IS_WORTH * _size(found) * self.seconds))
+            return float(_features(shares, names) @ weights)
 
-        def hurdle(names: Sequence[str]) -> float:
-            return cost(names) + (LEAST_GAIN if len(names) < len(best) else LEAST_GAIN_OF_A_MOVE)
-
-        best = tuple(name for name in PASSES if found[name] > 0)
-        while hurdle(rival := min(_neighbours(best), key=hurdle, default=best)) < cost(best):
-            best = rival
-        return best
+        best = tuple(name for name in PASSES if shares[name] > 0)
+        while True:
+            rivals = {names: cost(names) + min_gain for names, min_gain in _neighbours(best)}
+            if not rivals or min(rivals.values()) >= cost(best):
+                return best
+            best = min(rivals, key=rivals.__getitem__)
 
 
 def selected_passes(graph: Graph, records: Path | None = None) -> tuple[str, ...]:
+    """The passes for a graph, as learned from a folder of records. The default is the shipped one."""
     return _selector(records or shipped("datasets") / "_passes").choose(structure(graph))
 
 
 def read_sequences(folder: Path) -> pd.DataFrame:
-    tables = [(path, pq.read_table(path)) for path in sorted(folder.glob("*.parquet"))]
-    if not tables:
-        raise DatasetError(f"{folder} has no pass sequences; collect some with `costmodel passes`")
-    for path, table in tables:
+    frames = []
+    for path in sorted(folder.glob("*.parquet")):
+        table = pq.read_table(path)
         if (table.schema.metadata or {}).get(FORMAT_KEY) != str(FORMAT).encode():
             raise DatasetError(f"{path} does not hold pass sequences of format {FORMAT}")
-    return pd.concat([table.to_pandas() for _, table in tables], ignore_index=True)
+        frames.append(table.to_pandas())
+    if not frames:
+        raise DatasetError(f"{folder} has no pass sequences; collect some with `costmodel passes`")
+    return pd.concat(frames, ignore_index=True)
 
 
 @cache
-def _selector(folder: Path) -> Selector:
-    return Selector.fit(read_sequences(folder))
+def _selector(folder: Path) -> PassSelector:
+    return PassSelector.fit(read_sequences(folder))
 
 
-def _size(found: Structure) -> float:
-    """Compile time grows with the distinct layers, but they share binaries."""
-    return float(np.sqrt(1 + found["forms"]))
+def _centred(values: np.ndarray, networks: np.ndarray) -> np.ndarray:
+    """Subtracts each network's mean, since only differences within one network say anything about the passes."""
+    table = pd.DataFrame(values)
+    return (table - table.groupby(networks).transform("mean")).to_numpy().reshape(values.shape)
 
 
-def _features(found: Structure, names: Sequence[str]) -> np.ndarray:
+def _bounded_solve(gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """Solves the normal equations, setting to zero one at a time the weights by which a pass would slow a network.
+
+    Such weights only cancel others, and mislead on a new architecture. `scipy.optimize.lsq_linear` leads to the same
+    choices, but importing it would add 0.4 s to a process's first compilation.
+    """
+    free = np.ones(len(gram), bool)
+    while True:
+        weights = np.zeros(len(gram))
+        weights[free] = np.linalg.solve(gram[np.ix_(free, free)], moments[free])
+        worst = np.argmax(weights[:PASS_FEATURES])
+        if weights[worst] <= 0:
+            return weights
+        free[worst] = False
+
+
+def _compile_scale(shares: Structure) -> float:
+    """Compile time grows with the distinct layers, but more slowly, since they share binaries."""
+    return float(np.sqrt(1 + shares["forms"]))
+
+
+def _features(shares: Structure, names: Sequence[str]) -> np.ndarray:
     """What each pass that runs could touch, and the same for each pair that runs against the fixed order."""
-    position = {name: at for at, name in enumerate(names)}
-    touched = np.array([found[name] * (name in position) for name in PASSES])
-    swapped = [np.sqrt(found[a] * found[b]) * (position.get(a, -1) > position.get(b, len(names))) for a, b in PAIRS]
-    return np.concatenate([touched, np.sqrt(touched) / 4, swapped])
+    positions = {name: position for position, name in enumerate(names)}
+    touched = np.array([shares[name] if name in positions else 0.0 for name in PASSES])
+    swapped = np.zeros(len(PAIRS))
+    for index, (early, late) in enumerate(PAIRS):
+        if early in positions and late in positions and positions[early] > positions[late]:
+            swapped[index] = np.sqrt(shares[early] * shares[late])
+    return np.concatenate([touched, SQUARE_ROOT_WEIGHT * np.sqrt(touched), swapped])
 
 
-def _neighbours(names: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    for at, name in enumerate(names):
-        yield (rest := names[:at] + names[at + 1 :])
-        yield from ((*rest[:to], name, *rest[to:]) for to in range(len(names)) if to != at and name in REWRITES)
+def _neighbours(names: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], float]]:
+    """The sequences with one pass dropped or moved, each with the gain that it must bring."""
+    for position, name in enumerate(names):
+        rest = names[:position] + names[position + 1 :]
+        yield rest, MIN_GAIN_OF_A_DROP
+        if name in REWRITES:
+            for destination in range(len(names)):
+                if destination != position:
+                    yield (*rest[:destination], name, *rest[destination:]), MIN_GAIN_OF_A_MOVE

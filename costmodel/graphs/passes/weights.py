@@ -1,109 +1,129 @@
-"""Passes that rewrite weights, once for each set of them."""
+"""Passes that rewrite frozen weights, once for each set of them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from costmodel.graphs.graph import Graph, KernelNode, LibraryNode, View
-from costmodel.graphs.operators import PRODUCTS, product
-from costmodel.graphs.sketch import Sketch
+from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, View
+from costmodel.graphs.node_builder import NodeBuilder
+from costmodel.graphs.operators import gemm
+from costmodel.graphs.passes.fusion import has_gemm
 from costmodel.tasks.formula import Call, Load, Value
 
 
-def foldable_batch_norms(graph: Graph) -> Iterator[tuple[KernelNode, KernelNode]]:
-    """Each convolution with the batch norm that alone reads it."""
-    writers, readers, returned = graph.writers(), graph.readers(), graph.returned
-    for norm in list(graph.nodes):
-        if isinstance(norm, KernelNode) and norm.kinds == ("batch_norm",):
-            (x, scale), layer = norm.operands, writers.get(norm.operands[0].buffer)
-            if isinstance(layer, KernelNode) and layer.kinds == ("convolution",) and x == layer.origins[0].results[0]:
-                fixed = all(view.buffer.static and view.is_whole for view in (scale, *layer.operands[1:]))
-                if fixed and len(readers[x.buffer]) == 1 and x.buffer not in returned:
-                    yield layer, norm
-
-
-def scaled_outputs(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    return weight * scale.view(-1, *[1] * (weight.ndim - 1))
-
-
 def fold_batch_norms(graph: Graph) -> None:
-    """The scale goes into the convolution's weights, which leaves an addition."""
+    """Moves each batch norm's scale into the weights of the convolution before it, which leaves an addition."""
     scaled = []
-    for layer, norm in list(foldable_batch_norms(graph)):
+    for convolution, norm in list(foldable_batch_norms(graph)):
         scale = norm.operands[1]
-
-        def unscaled(part: Value, name: str = scale.buffer.name) -> Value:
-            last = part.arguments[-1] if isinstance(part, Call) else None
-            return part.operands[0] if isinstance(last, Load) and last.tensor == name else part
-
-        graph.substitute(norm, replace(norm.with_values(unscaled), kinds=("elementwise",), operands=()))
+        unscaled = norm.with_values(partial(_without_factor, scale.buffer))
+        addition = replace(unscaled, kinds=("elementwise",), operands=())
         # The scale is computed just before the norm, so the convolution moves down to there.
-        graph.nodes.remove(layer)
-        at = next(at for at, node in enumerate(graph.nodes) if norm.output in node.writes)
-        graph.nodes.insert(at, layer)
-        for view in layer.operands[1:]:
-            scaled.append(new := view.buffer.like())
-            graph.orders |= {new: graph.orders[view.buffer]} if view.buffer in graph.orders else {}
-            graph.redirect(view.buffer, new, only=graph.nodes[at])
-            result = replace(view, buffer=new)
-            graph.nodes.insert(at, LibraryNode(function=scaled_outputs, arguments=(view, scale), results=(result,)))
-            at += 1
+        graph.nodes.remove(convolution)
+        graph.substitute(norm, convolution, addition)
+        position = graph.nodes.index(convolution)
+        for weight in convolution.operands[1:]:
+            copy = weight.buffer.like()
+            if weight.buffer in graph.orders:
+                graph.orders[copy] = graph.orders[weight.buffer]
+            graph.redirect(weight.buffer, copy, only=graph.nodes[position])
+            result = replace(weight, buffer=copy)
+            graph.nodes.insert(position, LibraryNode(function=scale_rows, arguments=(weight, scale), results=(result,)))
+            position += 1
+            scaled.append(copy)
     graph.fold(*scaled)
 
 
-def parallel_linears(graph: Graph) -> list[list[KernelNode]]:
-    """Those of one input, such as attention's queries, keys and values."""
-    groups, readers = defaultdict(list), graph.readers()
-    for node in graph.nodes:
-        if isinstance(node, KernelNode) and node.kinds == ("linear",):
-            x, *weights = node.operands
-            plain = (
-                all(w.buffer.static and w.buffer in graph.inputs.values() for w in weights)
-                and weights[-1].shape[-1:] == node.output.shape[-1:]
-            )
-            if (
-                plain
-                and all(len(bias.shape) == 1 for bias in weights[1:])
-                and not graph.is_pinned(node.output, readers[node.output])
-            ):
-                groups[x, len(weights)].append(node)
-    return [group for group in groups.values() if len(group) > 1]
+def foldable_batch_norms(graph: Graph) -> Iterator[tuple[KernelNode, KernelNode]]:
+    """Each convolution with frozen weights, and the batch norm that alone reads it."""
+    writers = graph.writers()
+    readers = graph.readers()
+    returned = graph.returned
+    for norm in graph.kernels:
+        if norm.kinds != ("batch_norm",):
+            continue
+        x, scale = norm.operands
+        convolution = writers.get(x.buffer)
+        if not isinstance(convolution, KernelNode) or convolution.kinds != ("convolution",):
+            continue
+        if x != convolution.origins[0].results[0] or len(readers[x.buffer]) > 1 or x.buffer in returned:
+            continue
+        if all(view.buffer.static and view.is_whole for view in (scale, *convolution.operands[1:])):
+            yield convolution, norm
 
 
-def joined_outputs(weights: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([weight.t() for weight in weights])
+def scale_rows(weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return weight * scale.view(-1, *[1] * (weight.ndim - 1))
+
+
+def _without_factor(factor: Buffer, value: Value) -> Value:
+    if isinstance(value, Call):
+        last = value.arguments[-1]
+        if isinstance(last, Load) and last.tensor == factor.name:
+            return value.operands[0]
+    return value
 
 
 def merge_linears(graph: Graph) -> None:
-    """One wider product, whose readers each take their columns."""
+    """Makes one wider GEMM of the linear layers that share an input. Each one's readers take their own columns."""
+    # Merging one group may replace the nodes of another, so groups are remembered by their outputs.
     for outputs in [[node.output for node in group] for group in parallel_linears(graph)]:
-        group = [node for node in map(graph.writers().get, outputs) if isinstance(node, KernelNode)]
-        (x, *weights), width = group[0].operands, sum(output.shape[1] for output in outputs)
-        sketch = Sketch(View.whole(merged := outputs[0].like((x.shape[0], width))))
-        w, *bias = (
-            sketch.derive(joined_outputs, (width, *view.shape[:-1]), [node.operands[at] for node in group])
-            for at, view in enumerate(weights, 1)
-        )
-        value = product(sketch, x, replace(w, indices=w.indices[::-1]), *bias)
-        graph.substitute(
-            group[0], *sketch.before, sketch.node(value, "linear", [o for node in group for o in node.origins])
-        )
-        graph.nodes = [node for node in graph.nodes if node not in group]
-        graph.fold(*(view.buffer for view in (w, *bias)))
-        start = 0
-        for output in outputs:
+        writers = {node.output: node for node in graph.kernels}
+        _merge(graph, [writers[output] for output in outputs])
 
-            def place(view: View, start: int = start) -> View:
-                return replace(view, buffer=merged, subscripts=(view.subscripts[0], view.subscripts[1].shifted(start)))
 
-            graph.redirect(output, merged, place)
-            start += output.shape[1]
+def parallel_linears(graph: Graph) -> list[list[KernelNode]]:
+    """The groups of linear layers that have one input, such as attention's queries, keys and values."""
+    groups = defaultdict(list)
+    readers = graph.readers()
+    frozen_inputs = {buffer for buffer in graph.inputs.values() if buffer.static}
+    for node in graph.kernels:
+        if node.kinds != ("linear",):
+            continue
+        x, weight, *bias = node.operands
+        frozen = all(view.buffer in frozen_inputs for view in (weight, *bias))
+        bias_is_a_row = all(view.shape == weight.shape[-1:] for view in bias)
+        if frozen and bias_is_a_row and not graph.is_pinned(node.output, readers[node.output]):
+            groups[x, bool(bias)].append(node)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def join_transposed(weights: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([weight.t() for weight in weights])
+
+
+def _merge(graph: Graph, group: Sequence[KernelNode]) -> None:
+    first = group[0]
+    x = first.operands[0]
+    rows, depth = x.shape
+    width = sum(node.output.shape[1] for node in group)
+    merged = first.output.like((rows, width))
+    builder = NodeBuilder(View.whole(merged))
+    weight = builder.derive(join_transposed, (width, depth), [node.operands[1] for node in group])
+    bias = None
+    if len(first.operands) > 2:
+        bias = builder.derive(join_transposed, (width,), [node.operands[2] for node in group])
+    value = gemm(builder, x, replace(weight, indices=weight.indices[::-1]), bias)
+    origins = [origin for node in group for origin in node.origins]
+    graph.substitute(first, *builder.prologue, builder.node(value, "linear", origins))
+    graph.nodes = [node for node in graph.nodes if node not in group]
+    graph.fold(*(buffer for node in builder.prologue for buffer in node.writes))
+    start = 0
+    for node in group:
+        graph.redirect(node.output, merged, partial(_columns_from, start, merged))
+        start += node.output.shape[1]
+
+
+def _columns_from(start: int, merged: Buffer, view: View) -> View:
+    row, column = view.subscripts
+    return replace(view, buffer=merged, subscripts=(row, column.shifted(start)))
 
 
 def pack_weights(graph: Graph) -> None:
-    """Products take their weights as frozen, so their panels and Winograd transforms are made in advance."""
-    products = [node for node in graph.nodes if isinstance(node, KernelNode) and PRODUCTS.intersection(node.kinds)]
-    graph.nodes = [replace(node, packed=True) if node in products else node for node in graph.nodes]
-    graph.fold(*(buffer for node in products for buffer in node.reads if buffer.static))
+    """Tells each GEMM that its weights are frozen, so that their panels and Winograd transforms are made in advance."""
+    gemms = set(filter(has_gemm, graph.kernels))
+    graph.nodes = [replace(node, packed=True) if node in gemms else node for node in graph.nodes]
+    graph.fold(*(buffer for node in gemms for buffer in node.reads if buffer.static))

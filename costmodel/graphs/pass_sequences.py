@@ -25,7 +25,7 @@ from costmodel.graphs.launching import time_us
 from costmodel.graphs.modules import module_trace
 from costmodel.graphs.passes import PASSES
 from costmodel.graphs.passes.selector import FORMAT, FORMAT_KEY
-from costmodel.graphs.structure import structure
+from costmodel.graphs.passes.structure import structure
 from costmodel.tasks.errors import TaskError
 
 KEPT_SHARE = 0.7  # of the passes, in a random sequence
