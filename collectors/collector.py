@@ -1,9 +1,10 @@
 """Builds programs and has a worker measure them. A faulty program costs its own result and nothing else."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -18,7 +19,7 @@ from collectors.measurement import CacheMode, Measurement, Status
 from collectors.platforms import platform_of
 from collectors.program import Program
 from collectors.progress import Progress, silent
-from collectors.worker import Load, Start
+from collectors.worker import Load, Start, Worker, WorkerThread
 
 PATIENCE = 4  # how much slower than the checked launch the timed ones may be
 CHECK_BYTES_PER_S = 100e6  # checking and restoring outputs is not the program's time
@@ -32,16 +33,24 @@ class Settings:
 
 
 class Collector:
-    def __init__(self, target: Target, settings: Settings | None = None) -> None:
-        self.target, self.settings = target, settings or Settings()
-        self._builder = Builder(self.settings.build_limit_s)
-        self.seconds: defaultdict[str, float] = defaultdict(float)  # wall time by phase
+    """Measures programs on one target.
+
+    `caller_uses_device` says that this process will itself run kernels there. If the GPU admits only one process, the
+    worker must then be a thread of this one.
+    """
+
+    def __init__(self, target: Target, settings: Settings | None = None, *, caller_uses_device: bool = True) -> None:
+        self.target = target
+        self.settings = settings or Settings()
         self.platform = platform_of(target.device)
+        self.seconds: defaultdict[str, float] = defaultdict(float)  # wall time by phase
+        self._caller_uses_device = caller_uses_device
+        self._builder = Builder(self.settings.build_limit_s)
         self._harness = Builder().require(self.platform.harness(target.device))
-        self._worker: Child | None = None
+        self._worker: Worker | None = None
+        self._worker_is_new = False  # it has run no program yet
         self._loaded: CheckData | None = None
-        self._unused = False  # the worker has run no program yet
-        self._usual_probe_us = float("inf")
+        self._usual_probe_us = math.inf
         self._holds_device = False
 
     def __enter__(self) -> Self:
@@ -53,11 +62,14 @@ class Collector:
     def close(self) -> None:
         if self._worker:
             self._worker.close()
-        self._worker = self._loaded = None
+        self._worker = None
+        self._loaded = None
 
     def take_worker(self, other: "Collector") -> None:
         """Of the same target. All else starts afresh, since the cache folder or the compiler may have changed."""
-        self._worker, other._worker, self._usual_probe_us = other._worker, None, other._usual_probe_us
+        self._worker = other._worker
+        self._usual_probe_us = other._usual_probe_us
+        other._worker = None
 
     def unload(self) -> None:
         """Frees the task's memory, and keeps the worker."""
@@ -79,14 +91,18 @@ class Collector:
             finally:
                 self._holds_device = False
 
-    @contextmanager
-    def host_work(self) -> Iterator[None]:
+    def host_work(self) -> AbstractContextManager[None]:
         """Wraps heavy work on the host, which would disturb another job's timings if the host is the device."""
-        if self.platform.is_host:
-            with self.exclusive():
-                yield
-        else:
+        return self.exclusive() if self.platform.is_host else nullcontext()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Adds the time spent inside to `seconds`."""
+        start = time.perf_counter()
+        try:
             yield
+        finally:
+            self.seconds[name] += time.perf_counter() - start
 
     def build(self, programs: Sequence[Program], progress: Progress = silent) -> list[Executable | Measurement]:
         with self.host_work(), self.phase("building"):
@@ -106,8 +122,9 @@ class Collector:
                 raise
 
     def _run(self, data: CheckData, programs: list[Executable]) -> Iterator[Measurement]:
-        done = sent = 0
-        doubt: str | None = None
+        done = 0
+        sent = 0
+        first_try: Status | None = None  # how the current program ended in a worker that has since been replaced
         while done < len(programs):
             worker = self._worker_with(data)
             while sent < min(len(programs), done + self.platform.programs_in_flight):
@@ -115,35 +132,40 @@ class Collector:
                 sent += 1
             with self.phase("measuring"):
                 result = self._await(worker, data)
-            was_unused, self._unused = self._unused, False
+            worker_was_new = self._worker_is_new
+            self._worker_is_new = False
             if result.status is Status.LAUNCH_ERROR:
-                self._loaded, sent = None, done + 1
+                # The worker is unharmed, but drops what is queued until its data is loaded again.
+                self._loaded = None
+                sent = done + 1
             elif result.status is not Status.OK:
                 self.close()
                 # An earlier program may have done damage unnoticed, so only a failure in a new worker counts.
-                if not was_unused:
-                    doubt, sent = f"passed in a new worker, after a first try ended as {result.status}", done
+                if not worker_was_new:
+                    first_try = result.status
+                    sent = done
                     continue
                 sent = done + 1
-            elif doubt:
-                result = replace(result, message=doubt)
-            done, doubt = done + 1, None
+            elif first_try:
+                result = replace(result, message=f"passed in a new worker, after a first try ended as {first_try}")
+            done += 1
+            first_try = None
             yield result
 
-    def _await(self, worker: Child, data: CheckData) -> Measurement:
+    def _await(self, worker: Worker, data: CheckData) -> Measurement:
         limit_s = self.settings.run_limit_s
-        launch_s = limit_s + sum(buffer.size_bytes for buffer in data.buffers) / CHECK_BYTES_PER_S
+        check_limit_s = limit_s + sum(buffer.size_bytes for buffer in data.buffers) / CHECK_BYTES_PER_S
         try:
-            answer = worker.receive(launch_s)
+            answer = worker.receive(check_limit_s)
             if isinstance(answer, float):  # what the checked launch took, from which the timed ones get their limit
-                answer = worker.receive(launch_s + PATIENCE * answer * (data.launches + 1) * MAX_REPLAYS)
+                answer = worker.receive(check_limit_s + PATIENCE * answer * (data.launches + 1) * MAX_REPLAYS)
         except TimeoutError:
             return Measurement(status=Status.RUN_TIMEOUT, message=f"a launch took more than {limit_s:g} s")
         except ChildDied as death:
             return Measurement(status=Status.CRASHED, message=str(death))
         return answer
 
-    def _worker_with(self, data: CheckData) -> Child:
+    def _worker_with(self, data: CheckData) -> Worker:
         if self._worker and self._loaded is data:
             return self._worker
         with self.phase("loading"):
@@ -153,26 +175,23 @@ class Collector:
                 except (ChildDied, TimeoutError):  # of damage that an earlier program did
                     self.close()
             try:
-                self._worker = Child("collectors.worker", self.platform.worker_environment)
-                self._unused = True
-                self._worker.send(Start(self.target, self._harness, self._usual_probe_us))
-                self._usual_probe_us = self._worker.receive(START_LIMIT_S)
-                return self._load(self._worker, data)
+                return self._load(self._start_worker(), data)
             except (ChildDied, TimeoutError) as error:
                 raise DeviceError(f"no worker starts on {self.target.device.name}: {error}") from None
 
-    def _load(self, worker: Child, data: CheckData) -> Child:
+    def _start_worker(self) -> Worker:
+        if self.target.exclusive_process and (self._caller_uses_device or self.platform.holds_device(self.target)):
+            self._worker = WorkerThread()
+        else:
+            self._worker = Child("collectors.worker", self.platform.worker_environment)
+        self._worker_is_new = True
+        self._worker.send(Start(self.target, self._harness, self._usual_probe_us))
+        self._usual_probe_us = self._worker.receive(START_LIMIT_S)
+        return self._worker
+
+    def _load(self, worker: Worker, data: CheckData) -> Worker:
         worker.send(Load(data, self.settings.cache))
         if refusal := worker.receive(START_LIMIT_S):
             raise TooLarge(refusal)
         self._loaded = data
         return worker
-
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        """Adds the time spent inside to `seconds`."""
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.seconds[name] += time.perf_counter() - start

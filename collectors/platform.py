@@ -13,6 +13,7 @@ from collectors.program import Source
 class Platform:
     harness: Callable[[Device], Source]  # the timer's own native code
     open_bench: Callable[[Target, Binary], Bench]  # of a target and its built harness
+    holds_device: Callable[[Target], bool]  # whether this process has a context there
     timing_method: str  # as records name it
     busy_ratio: float  # a probe this many times slower than usual means that the device is busy
     is_host: bool  # if so, this process's own work would disturb the timings

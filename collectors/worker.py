@@ -1,18 +1,23 @@
-"""The process that runs programs. Whatever a program does to it, the parent can start another."""
+"""The worker that runs programs. It is a process, so whatever a program does to it, the parent can start another."""
 
 import os
 import resource
+import threading
+from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, Protocol
 
 from collectors.bench import Probe, measure
 from collectors.builder import Binary
 from collectors.check_data import CheckData
+from collectors.child import ChildDied
 from collectors.device import Target
 from collectors.measurement import CacheMode, Measurement, Status
 from collectors.platforms import platform_of
 
 CALIBRATION_PROBES = 33
+THREAD_END_LIMIT_S = 2
 
 
 @dataclass(frozen=True)
@@ -28,9 +33,64 @@ class Load:
     cache: CacheMode
 
 
+class Worker(Protocol):
+    """The parent's end: a `Child` that runs `serve`, or a `WorkerThread`."""
+
+    def send(self, message: object) -> None: ...
+
+    def receive(self, timeout_s: float) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+class WorkerThread:
+    """A worker inside this process, for a GPU that admits one process at a time.
+
+    It isolates nothing: a program that breaks the CUDA context breaks the caller's too.
+    """
+
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        self._failure = "it ended"
+        self._thread = threading.Thread(target=self._run, args=[theirs], daemon=True)
+        self._thread.start()
+
+    def send(self, message: object) -> None:
+        with suppress(ConnectionError):  # the next `receive` reports the failure
+            self._connection.send(message)
+
+    def receive(self, timeout_s: float) -> Any:
+        if not self._connection.poll(timeout_s):
+            raise TimeoutError
+        try:
+            return self._connection.recv()
+        except (EOFError, ConnectionError):
+            raise ChildDied(self._failure) from None
+
+    def close(self) -> None:
+        self._connection.close()
+        self._thread.join(THREAD_END_LIMIT_S)
+
+    def _run(self, connection: Connection) -> None:
+        with connection:
+            try:
+                answer_messages(connection)
+            except Exception as error:
+                self._failure = f"{type(error).__name__}: {error}"
+
+
 def serve(connection: Connection) -> None:
-    """Answers `Start` with the probe's usual time, `Load` with None or a reason, and a program with a measurement."""
+    """The body of a worker process."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are routine here
+    answer_messages(connection)
+    os._exit(1)  # the context is lost, and tidying up in it can hang
+
+
+def answer_messages(connection: Connection) -> None:
+    """Answers `Start` with the probe's usual time, `Load` with None or a reason, and a program with a measurement.
+
+    It returns only once a program has broken the device.
+    """
     start: Start = connection.recv()
     device = start.target.device
     platform = platform_of(device)
@@ -54,7 +114,7 @@ def serve(connection: Connection) -> None:
                 result = measure(bench, probe, message, tolerance, connection.send)
             except bench.faults as fault:
                 connection.send(Measurement(status=Status.CRASHED, message=str(fault)))
-                os._exit(1)  # the context is lost, and tidying up in it can hang
+                return
             connection.send(result)
             if result.status is not Status.OK:
                 tolerance = None

@@ -15,6 +15,7 @@ def _harness(device: Device) -> Source:
 CPU = Platform(
     harness=_harness,
     open_bench=CpuBench,
+    holds_device=lambda target: False,
     timing_method="native-loop",
     # A virtual CPU varies by a third with its neighbours' load, and a rival for the core itself halves its speed.
     busy_ratio=1.5,

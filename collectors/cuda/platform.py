@@ -19,9 +19,16 @@ def _open_bench(target: Target, harness: Binary) -> Bench:
     return CudaBench(target, harness)
 
 
+def _holds_device(target: Target) -> bool:
+    from collectors.cuda.driver import holds_context  # it loads the CUDA bindings
+
+    return holds_context(target.ordinal)
+
+
 CUDA = Platform(
     harness=_harness,
     open_bench=_open_bench,
+    holds_device=_holds_device,
     timing_method="cuda-graph",
     busy_ratio=1.25,
     is_host=False,
