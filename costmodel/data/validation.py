@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from collectors.bench import BUSY_RATIO
 from collectors.measurement import CacheMode, Status
+from collectors.platforms import PLATFORMS
 from collectors.progress import Progress, silent
 from collectors.schema import KEY, UNKNOWN
 from collectors.shards import DamagedShard
@@ -85,6 +85,6 @@ def _drift(probes: pd.DataFrame, kinds: Mapping[str, str]) -> Iterator[str]:
     """A job that starts on a busy device takes that for usual, and only the other jobs' probes can tell."""
     for device, bins in probes.groupby("device"):
         usual = bins["bin"][bins["rows"].cumsum() >= bins["rows"].sum() / 4].min()
-        ratio = BUSY_RATIO[kinds[device]]
+        ratio = PLATFORMS[kinds[device]].busy_ratio
         if slow := bins["rows"][bins["bin"] > usual + PROBE_BINS_PER_DOUBLING * np.log2(ratio)].sum():
             yield f"{slow:,} unflagged rows of {device} were timed while its probe ran over {ratio} times too slow"
