@@ -20,7 +20,7 @@ from costmodel.data.logs.importer import import_logs
 from costmodel.data.replay import ReplayRunner
 from costmodel.data.splits import fold_of, split_tasks
 from costmodel.models.interface import Run, fit_model
-from costmodel.models.leaderboard import kept_score
+from costmodel.models.leaderboard import cached_score
 from costmodel.models.metrics import Scored, summarise, top_k
 from costmodel.models.registry import load_model, model_class
 from costmodel.models.transfer import Transfer
@@ -215,7 +215,7 @@ def main() -> None:
         for wait in (False, True):
             for case in every:
                 run = partial(getattr(study, case[0]), *case[1:])
-                if score := kept_score(options.out / "scores", case, run, wait=wait):
+                if score := cached_score(options.out / "scores", case, run, wait=wait):
                     scores[case] = score
                     progress("Runs", len(scores), len(every))
     report(scores, options.out)

@@ -15,7 +15,7 @@ from costmodel.data.splits import split_tasks
 from costmodel.dispatch.portfolio import choose_portfolio
 from costmodel.models.interface import Run, fit_model
 from costmodel.models.metrics import Scored, top_k
-from costmodel.models.neural import Mlp
+from costmodel.models.mlp import Mlp
 from costmodel.programs import catalog
 
 CALLS = 20_000

@@ -15,7 +15,7 @@ from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.models import new_model
 from costmodel.cli.options import Options, whole
 from costmodel.data.logs.importer import import_logs
-from costmodel.models.leaderboard import Board, kept_score
+from costmodel.models.leaderboard import Board, cached_score
 from costmodel.models.novelty import FarFromTraining
 
 COLUMNS = {
@@ -69,7 +69,7 @@ def _board(settings: dict[str, Any], options: Options, imported: Path, progress:
         dataset=imported if settings.get("logs") else options.located(settings["dataset"]),
         test=[test] if isinstance(test, str) else test,
         folds=whole("folds", settings.get("folds", 0), 0),
-        fewest_programs=whole("fewest_programs", settings.get("fewest_programs", 1), 1),
+        min_programs=whole("fewest_programs", settings.get("fewest_programs", 1), 1),
     )
     if settings.get("logs"):
         with locked(imported.with_suffix(".lock")):  # an import rewrites the shards, so they are read before the next
@@ -84,7 +84,7 @@ def _scores(board: Board, models: dict[str, Any], seeds: int, out: Path, progres
     for wait in (False, True):
         for name, seed in runs:
             score = partial(board.score, partial(new_model, models[name]), seed, progress)
-            if result := kept_score(out / "scores", [identity, models[name], seed], score, wait=wait):
+            if result := cached_score(out / "scores", [identity, models[name], seed], score, wait=wait):
                 scores[name, seed] = {"model": name, **result}
                 progress("Models and seeds", len(scores), len(runs))
     return pd.DataFrame([scores[run] for run in runs])

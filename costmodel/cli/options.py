@@ -85,11 +85,11 @@ class Options:
         ]
 
     def model(self, option: str = "model") -> Path | str:
-        from costmodel.models.interface import DESCRIPTION_FILE
-        from costmodel.models.registry import CLASSES
+        from costmodel.models.registry import model_names
+        from costmodel.models.storage import has_model
 
         name, folder = self.text(option), self.path(option)
-        return name if name in CLASSES and not (folder / DESCRIPTION_FILE).exists() else folder
+        return name if name in model_names() and not has_model(folder) else folder
 
     def test(self) -> list[str] | None:
         names = list(map(str, self.items("test")))

@@ -1,8 +1,7 @@
-"""The plan's own estimate. It needs no data, so it serves any device and any family."""
+"""The plan's own estimate of a latency, which the learned models correct."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -10,38 +9,41 @@ from collectors.device import Device
 from costmodel.data.groups import Group
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import Lowered
-from costmodel.models.interface import CostModel, Provenance, Run, fit_model
+from costmodel.models.interface import CostModel, Run
+from costmodel.models.provenance import Provenance
+from costmodel.models.storage import State
 from costmodel.programs.catalog import VERSIONS
 from costmodel.tasks.operators import Task
 
+REPLAYED_FAMILIES = ("ansor", "metaschedule")  # TVM's programs, whose steps are replayed into a plan
+
 
 class Analytic(CostModel):
-    """The learned models derive from it, and correct its estimate."""
+    """Predicts each plan's estimate. It needs no data, so it serves any device, and any family that has a plan."""
 
     kind = "analytic"
     provenance = Provenance(
-        id="analytic", families=sorted([*VERSIONS, "ansor", "metaschedule"]), note="The analytic model learns nothing."
+        id="analytic",
+        families=sorted([*VERSIONS, *REPLAYED_FAMILIES]),
+        note="The analytic model learns nothing.",
     )
 
     def predict(self, task: Task, device: Device, schedules: Sequence[Schedule]) -> np.ndarray:
-        if not len(schedules):
-            return np.empty(0)
-        lowered = Lowered.of(task, device, schedules)
-        return lowered.estimate_us() * np.exp(self._correction(lowered))
+        return Lowered.of(task, device, schedules).estimate_us()
 
-    def fit(self, groups: Sequence[Group], seed: int = 0) -> None:
-        fit_model(self, groups, Run(seed))
+    def save_weights(self, folder: Path) -> State:
+        return {}
+
+    @classmethod
+    def load_weights(cls, folder: Path, state: State) -> "Analytic":
+        return cls()
 
     def _train(self, groups: Sequence[Group], run: Run) -> Provenance:
         return self.provenance
 
-    def _correction(self, lowered: Lowered) -> np.ndarray:
-        """The logarithm of the predicted time over the analytic one."""
-        return np.zeros(lowered.count)
 
-    def save_weights(self, folder: Path) -> dict[str, Any]:
-        return {}
-
-    @classmethod
-    def load_weights(cls, folder: Path, state: dict[str, Any]) -> "Analytic":
-        return cls()
+def corrected_estimate_us(lowered: Lowered, log_correction: Callable[[Lowered], np.ndarray]) -> np.ndarray:
+    """A learned model's prediction. `log_correction` gives the logarithm of each latency over its estimate."""
+    if lowered.count == 0:
+        return np.empty(0)
+    return lowered.estimate_us() * np.exp(log_correction(lowered))

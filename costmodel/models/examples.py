@@ -1,4 +1,4 @@
-"""Encoded programs with their labels, the lists that a step draws from them, and the loss on those lists."""
+"""Encoded programs with their labels, and the lists of them that a training step draws."""
 
 import hashlib
 import itertools
@@ -6,84 +6,50 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from costmodel.models.layers import Batch, Network
 from costmodel.models.structure import Arrays
-from costmodel.models.validation import FOLDS
 
-LIST_LENGTH = 16
-FAST_POWER = 4  # half of each list is drawn in proportion to (best time / time) ** this
-FULL_GROUP = 200  # a task with fewer programs is drawn less often
-TEMPERATURE = 0.1  # of the ranking loss, in log time
-RANKING_WEIGHT = 0.1
-INFERENCE_ROWS = 512
+LIST_LENGTH = 16  # programs of one group that are ranked against each other
+FAST_POWER = 4  # half of each list is drawn in proportion to (best time / time) ** this, and half uniformly
+FULL_GROUP_PROGRAMS = 200  # a group with fewer programs is drawn less often
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Examples:
+    """The programs of several groups, one group after another. A group is one task on one device."""
+
     arrays: Arrays
     log_estimate: np.ndarray
     log_latency: np.ndarray
     fold: np.ndarray
-    bounds: np.ndarray  # where each (task, device) starts, and the last ends
-    chances: np.ndarray | None = None  # of each being drawn, if not by its size
+    bounds: np.ndarray  # the row at which each group starts, and then the number of rows
+    group_weights: np.ndarray | None = None  # how often each group is drawn, if not by its size
 
-    def lists(self, count: int, random: np.random.Generator) -> np.ndarray:
-        """Rows of programs, each of one task on one device."""
-        sizes = np.minimum(np.diff(self.bounds), FULL_GROUP) if self.chances is None else self.chances
-        groups = random.choice(len(sizes), (count, 1), p=sizes / sizes.sum())
-        rows = np.searchsorted(self._cumulative, groups + random.random((count, LIST_LENGTH)))
-        return rows.clip(self.bounds[groups], self.bounds[groups + 1] - 1)
+    def __len__(self) -> int:
+        return len(self.log_latency)
 
-    def error(self, network: Network, rows: np.ndarray, *, held_out: bool = False) -> Tensor:
-        """Each member's loss on the programs that it learns from, or on the others."""
-        device = network.head.bias.device
-        measured, estimate = (
-            torch.as_tensor(column[rows], dtype=torch.float32, device=device)
-            for column in (self.log_latency, self.log_estimate)
-        )
-        predicted = network(batch_of(self.arrays, rows.ravel(), device)).view(FOLDS, *rows.shape) + estimate
-        counted = (self.fold[rows] == np.arange(FOLDS)[:, None, None]) == held_out
-        return loss(predicted, measured.expand_as(predicted), torch.as_tensor(counted, device=device))
+    def draw_lists(self, count: int, random: np.random.Generator) -> np.ndarray:
+        """Returns row numbers as `[list, position]`. The programs of a list belong to one group."""
+        weights = self.group_weights
+        if weights is None:
+            weights = np.minimum(np.diff(self.bounds), FULL_GROUP_PROGRAMS)
+        groups = random.choice(len(weights), (count, 1), p=weights / weights.sum())
+        rows = np.searchsorted(self._cumulative_chances, groups + random.random((count, LIST_LENGTH)))
+        return rows.clip(self.bounds[groups], self.bounds[groups + 1] - 1)  # rounding may cross a group's edge
 
     def digest(self) -> str:
+        """Identifies the data, so that a checkpoint is resumed only on the same."""
         digest = hashlib.sha256()
         for array in (*self.arrays.values(), self.log_latency, self.fold, self.bounds):
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 
     @cached_property
-    def _cumulative(self) -> np.ndarray:
-        """Group g owns the interval from g to g + 1."""
+    def _cumulative_chances(self) -> np.ndarray:
+        """The running sum of each program's chance within its group, so group g owns the interval from g to g + 1."""
         chances = []
         for start, end in itertools.pairwise(self.bounds):
-            speed = np.exp(FAST_POWER * (self.log_latency[start:end].min() - self.log_latency[start:end]))
+            log_latency = self.log_latency[start:end]
+            speed = np.exp(FAST_POWER * (log_latency.min() - log_latency))
             chances.append((speed / speed.sum() + 1 / len(speed)) / 2)
         return np.cumsum(np.concatenate(chances))
-
-
-def loss(predicted: Tensor, measured: Tensor, counted: Tensor) -> Tensor:
-    """Both are log times, with a list along the last axis.
-
-    The ranking term compares softmaxes over each list, so it looks mostly at the fast end. It is least where the
-    predictions are right up to a constant, so it never pulls against the latency term, which fixes that constant.
-    """
-    wanted, given = (torch.log_softmax(torch.where(counted, -t / TEMPERATURE, -1e4), -1) for t in (measured, predicted))
-    ranking = (wanted.exp() * (wanted - given)).sum() / counted.any(-1).sum().clamp(min=1)
-    errors = torch.nn.functional.smooth_l1_loss(predicted, measured, reduction="none", beta=0.02)
-    return RANKING_WEIGHT * ranking + (errors * counted).sum() / counted.sum().clamp(min=1)
-
-
-def infer(network: Network, arrays: Arrays) -> np.ndarray:
-    """A row for each member."""
-    count, device = len(arrays["features"]), network.head.bias.device
-    with torch.inference_mode():
-        starts = range(0, count, INFERENCE_ROWS)
-        parts = [network(batch_of(arrays, slice(at, at + INFERENCE_ROWS), device)) for at in starts]
-    return torch.cat(parts, 1).double().cpu().numpy()
-
-
-def batch_of(arrays: Arrays, rows: np.ndarray | slice, device: torch.device | str = "cpu") -> Batch:
-    return {name: torch.from_numpy(array[rows]).to(device) for name, array in arrays.items()}

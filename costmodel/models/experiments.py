@@ -1,4 +1,4 @@
-"""Training and evaluation on a dataset, with test tasks kept apart."""
+"""Training, evaluation and prediction on whole datasets and tables, with test tasks kept apart."""
 
 import warnings
 from collections.abc import Sequence
@@ -34,6 +34,10 @@ def train(
     checkpoint: Path | None = None,
     progress: Progress = silent,
 ) -> Split:
+    """Trains the model in place on all but the test tasks, and returns the split.
+
+    `test` names networks or tasks, and by default takes the usual test split. Past `max_rows` a sample is read.
+    """
     split = split_tasks(task_index(dataset, cache), test)
     groups = load_groups(dataset, split.train, cache=cache, max_rows=max_rows, seed=seed)
     fit_model(model, groups, Run(seed, progress, checkpoint))
@@ -42,36 +46,37 @@ def train(
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A model's predictions for the test tasks of a dataset."""
+
     scored: list[Scored]
     seen_tasks: list[str]  # scored although the model was trained on them
-    cautions: list[str]
+    cautions: list[str]  # reasons to doubt the scores
 
     @property
     def title(self) -> str:
         tasks = len({item.group.task.name for item in self.scored})
-        return (
-            f"{tasks} tasks, {len(self.seen_tasks)} of them seen in training"
-            if self.seen_tasks
-            else f"{tasks} unseen tasks"
-        )
+        if self.seen_tasks:
+            return f"{tasks} tasks, {len(self.seen_tasks)} of them seen in training"
+        return f"{tasks} unseen tasks"
+
+    def by_device(self) -> dict[str, list[Scored]]:
+        names = sorted({item.group.device.name for item in self.scored})
+        return {name: [item for item in self.scored if item.group.device.name == name] for name in names}
 
     def metrics(self) -> dict[str, Any]:
-        devices = sorted({item.group.device.name for item in self.scored})
+        """The contents of `metrics.json`."""
         return {
             **summarise(self.scored),
             "tasks_seen_in_training": self.seen_tasks,
             "cautions": self.cautions,
-            "by_device": {name: summarise([s for s in self.scored if s.group.device.name == name]) for name in devices},
-            "by_task": [
-                {
-                    "task": s.group.task.name,
-                    "dtype": s.group.task.dtype,
-                    "device": s.group.device.name,
-                    **summarise([s]),
-                }
-                for s in self.scored
-            ],
+            "by_device": {name: summarise(scored) for name, scored in self.by_device().items()},
+            "by_task": [_task_metrics(item) for item in self.scored],
         }
+
+
+def _task_metrics(item: Scored) -> dict[str, Any]:
+    group = item.group
+    return {"task": group.task.name, "dtype": group.task.dtype, "device": group.device.name, **summarise([item])}
 
 
 def evaluate(
@@ -83,43 +88,59 @@ def evaluate(
     max_rows: int = MAX_ROWS,
     progress: Progress = silent,
 ) -> Evaluation:
-    """By default on the tasks that the model has not seen; if it has seen all or none, on the usual test split."""
+    """Scores a model on the networks or tasks in `test`, and warns if it was trained on any of them.
+
+    By default it takes the tasks that the model has not seen, or the usual test split if it has seen all or none.
+    """
     index = task_index(dataset, cache)
-    seen = {
-        kind: set(provenance_of(model, kind).tasks) for kind in {d.kind for d in recorded_devices(dataset).values()}
-    }
-    every = set(index["task"])
-    unseen = every.difference(*seen.values())
-    tasks = sorted(unseen) if test is None and set() < unseen < every else held_out_tasks(index, test) or sorted(every)
-    if (rows := index["rows"][index["task"].isin(tasks)].sum()) > max_rows:
+    # A shipped model's name stands for another model on each kind of device.
+    device_kinds = {device.kind for device in recorded_devices(dataset).values()}
+    seen = {kind: set(provenance_of(model, kind).tasks) for kind in device_kinds}
+    tasks = _tasks_to_score(index, set().union(*seen.values()), test)
+    rows = index["rows"][index["task"].isin(tasks)].sum()
+    if rows > max_rows:
         raise DatasetError(
             f"the test tasks have {rows:,} rows, and a sample would change their scores; raise max_rows or narrow test"
         )
-    groups, scored = load_groups(dataset, tasks, cache=cache, max_rows=max_rows), []
+    groups = load_groups(dataset, tasks, cache=cache, max_rows=max_rows)
     if not groups:
         raise DatasetError("the test tasks have no usable measurements")
-    cautions: dict[str, None] = {}
-    for group in groups:
-        loaded = load_model(model, group.device.kind)
-        scored.append(Scored.of(loaded, group))
-        cautions |= dict.fromkeys(doubts(loaded.provenance, group.task, group.device, group.schedules))
-        progress("Evaluating", len(scored), len(groups))
+
+    cautions = []
     seen_tasks = sorted({group.task.name for group in groups if group.task.name in seen[group.device.kind]})
     if seen_tasks:
         caution = f"the model was trained on {len(seen_tasks)} of these {len(tasks)} tasks, so this is no test of it"
         warnings.warn(caution, stacklevel=2)
-        cautions = {caution: None, **cautions}
-    return Evaluation(scored, seen_tasks, list(cautions))
+        cautions.append(caution)
+    scored = []
+    for group in groups:
+        loaded = load_model(model, group.device.kind)
+        scored.append(Scored.of(loaded, group))
+        cautions += doubts(loaded.provenance, group.task, group.device, group.schedules)
+        progress("Evaluating", len(scored), len(groups))
+    return Evaluation(scored, seen_tasks, list(dict.fromkeys(cautions)))
+
+
+def _tasks_to_score(index: pd.DataFrame, seen: set[str], test: Sequence[str] | None) -> list[str]:
+    tasks = set(index["task"])
+    unseen = tasks - seen
+    if test is None and unseen and unseen != tasks:
+        return sorted(unseen)
+    return held_out_tasks(index, test) or sorted(tasks)
 
 
 def predict_table(model: CostModel, table: pd.DataFrame, device: Device, progress: Progress = silent) -> pd.DataFrame:
-    """The table with each prediction and the ends of its interval."""
-    predicted, ends, programs = np.empty(len(table)), np.empty((2, len(table))), programs_by_task(table, device)
+    """Returns a table of programs with three more columns: each prediction, and the ends of its interval."""
+    programs = programs_by_task(table, device)
+    predicted_us = np.empty(len(table))
+    low_us = np.empty(len(table))
+    high_us = np.empty(len(table))
     for done, (task, (rows, schedules)) in enumerate(programs.items(), 1):
-        with np.errstate(all="ignore"):
-            predicted[rows] = checked_prediction(model, task, device, schedules)
-        ends[:, rows] = model.interval(schedules, predicted[rows])
+        with np.errstate(all="ignore"):  # knobs that make no kernel may divide by zero, which is reported below
+            predicted_us[rows] = checked_prediction(model, task, device, schedules)
+        low_us[rows], high_us[rows] = model.interval(schedules, predicted_us[rows])
         progress("Predicting", done, len(programs))
-    if not (sound := np.isfinite(predicted) & (predicted > 0)).all():
-        raise DatasetError(f"row {np.argmin(sound)}: its knobs do not make a kernel")
-    return table.assign(predicted_us=predicted, predicted_low_us=ends[0], predicted_high_us=ends[1])
+    is_sound = np.isfinite(predicted_us) & (predicted_us > 0)
+    if not is_sound.all():
+        raise DatasetError(f"row {np.argmin(is_sound)}: its knobs do not make a kernel")
+    return table.assign(predicted_us=predicted_us, predicted_low_us=low_us, predicted_high_us=high_us)

@@ -1,7 +1,12 @@
-"""From plans to numbers. Sizes enter as logarithms, and times as shares of the analytic estimate."""
+"""Turns plans into numbers. Sizes enter as logarithms, and times as shares of the analytic estimate.
+
+Saved models list the features that they read, so a feature's name and meaning never change.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,81 +19,128 @@ from costmodel.kernels.schedule import Schedule
 from costmodel.programs import catalog
 from costmodel.tasks.operators import Operator, RecordedTask, Task
 
-SMALLEST_SHARE = 2.0**-8
+MIN_SHARE = 2.0**-8  # added to a share before its logarithm is taken, since a share may be 0
+MAX_PRESSURE = 2  # where the plain ratio of a storage's size to its capacity is clipped
 DEVICE_FACTS = ("units", "clock_mhz", "near_bytes", "l2_bytes", "memory_gb_s")
+CONTEXT_PREFIXES = ("task.", "device.", "family.")  # of the features that say nothing of a schedule's knobs
 
-Values = tuple[Column, Column, Column]  # what a token or a node carries
+NodeValues = tuple[Column, Column, Column]  # the numbers that describe a loop, a storage or an operation
+
+
+class PlannedRows(NamedTuple):
+    """Schedules that differ only in numbers, and so share one vectorised plan."""
+
+    family: str
+    rows: np.ndarray  # their positions among all the schedules
+    plan: Plan
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """Some schedules of a task on a device, planned."""
+    """Some schedules of a task on a device, lowered to plans."""
 
     task: Task
     device: Device
     count: int
-    parts: list[tuple[str, np.ndarray, Plan]]  # a family, where its schedules stand, and their plan
+    parts: list[PlannedRows]
 
     @classmethod
     def of(cls, task: Task, device: Device, schedules: Sequence[Schedule]) -> "Lowered":
-        return cls(task, device, len(schedules), list(catalog.plans(task, schedules, device)))
+        parts = [PlannedRows(*part) for part in catalog.plans(task, schedules, device)]
+        return cls(task, device, len(schedules), parts)
 
     def estimate_us(self) -> np.ndarray:
-        times = np.empty(self.count)
-        for _, rows, plan in self.parts:
-            times[rows] = plan.time_us
-        return times
+        """The analytic estimate of each schedule."""
+        times_us = np.empty(self.count)
+        for part in self.parts:
+            times_us[part.rows] = part.plan.time_us
+        return times_us
 
     def feature_names(self) -> set[str]:
-        return {name for family, _, plan in self.parts for name in self._features(family, plan)}
+        return {name for part in self.parts for name in self._features_of(part)}
 
     def features(self, names: Sequence[str]) -> np.ndarray:
-        """A row for each schedule, with NaN where its family lacks a feature, and 0 for an indicator."""
-        matrix = np.full((self.count, len(names)), np.nan, np.float32)
-        for family, rows, plan in self.parts:
-            known, block = self._features(family, plan), np.empty((len(names), len(rows)), np.float32)
-            for column, name in zip(block, names, strict=True):
-                column[:] = known.get(name, 0 if name.startswith("family.") or "=" in name else np.nan)
-            matrix[rows] = block.T
+        """A row for each schedule and a column for each name. What a family lacks is NaN, or 0 for an indicator."""
+        absent = np.array([0 if _is_indicator(name) else np.nan for name in names], np.float32)
+        matrix = np.empty((self.count, len(names)), np.float32)
+        for part in self.parts:
+            known = self._features_of(part)
+            block = np.repeat(absent[:, None], len(part.rows), axis=1)  # transposed, so each feature is contiguous
+            for position, name in enumerate(names):
+                if name in known:
+                    block[position] = known[name]
+            matrix[part.rows] = block.T
         return matrix
 
-    def _features(self, family: str, plan: Plan) -> dict[str, Column]:
-        features = {f"family.{family}": 1.0, "estimate": np.log2(plan.time_us), **_setting(self.task, self.device)}
+    def _features_of(self, part: PlannedRows) -> dict[str, Column]:
+        plan = part.plan
+        features = {f"family.{part.family}": 1.0, "estimate": np.log2(plan.time_us)}
+        features |= self._task_and_device_features
         features |= knob_values(plan)
-        features |= {f"fact.{name}": np.log2(value + SMALLEST_SHARE) for name, value in plan.facts.items()}
+        features |= {f"fact.{name}": np.log2(value + MIN_SHARE) for name, value in plan.facts.items()}
         for name, values in node_values(plan).items():
             features |= {f"{name}.{slot}": value for slot, value in enumerate(values)}
         return features
 
+    @cached_property
+    def _task_and_device_features(self) -> dict[str, Column]:
+        of_task = {f"task.{name}": magnitude(size) for name, size in _task_sizes(self.task).items()}
+        of_device = {f"device.{name}": magnitude(fact) for name, fact in _device_facts(self.device).items()}
+        return of_task | of_device
+
 
 def plan_features(task: Task, device: Device, schedules: Sequence[Schedule]) -> pd.DataFrame:
-    """What the trees and the MLP see: a row for each schedule. The columns depend on the families among them."""
+    """Returns the features that the trees and the MLP see, with a row for each schedule.
+
+    The columns depend on the families among the schedules. A feature that a schedule's family lacks is NaN.
+
+    Args:
+        task: A task that has a dtype.
+        device: The device that it is planned for.
+        schedules: Schedules of that task on that device.
+
+    Example:
+        def fit(self, groups, seed=0):
+            table = pd.concat(costmodel.plan_features(g.task, g.device, g.schedules) for g in groups)
+    """
     lowered = Lowered.of(task, device, schedules)
     names = sorted(lowered.feature_names())
     return pd.DataFrame(lowered.features(names), columns=names)
 
 
+def feature_vocabulary(lowered: Iterable[Lowered]) -> list[str]:
+    """The name of every feature that any of these programs has."""
+    return sorted({name for programs in lowered for name in programs.feature_names()})
+
+
 def magnitude(value: Column) -> Column:
+    """A logarithm that keeps the sign, and maps 0 to 0."""
     value = np.asarray(value, np.float64)
     return np.sign(value) * np.log2(1 + np.abs(value))
 
 
+def traffic_magnitude(size_bytes: Column, plan: Plan) -> Column:
+    """The magnitude of the rate in GB/s at which the program moves these bytes."""
+    return magnitude(size_bytes / plan.time_us / 1e3)
+
+
 def knob_values(plan: Plan) -> dict[str, Column]:
-    """A knob whose value is a word, which all schedules of a plan share, gives an indicator of that word."""
+    """The magnitude of each numeric knob, and an indicator for each knob whose value is a word."""
     values: dict[str, Column] = {}
     for name, column in plan.knobs.items():
         if column.dtype.kind == "U":
-            values[f"knob.{name}={column[0]}"] = 1.0
+            values[f"knob.{name}={column[0]}"] = 1.0  # all schedules of a plan share their words
         else:
             values[f"knob.{name}"] = magnitude(column)
     return values
 
 
-def loop_values(loop: Loop) -> Values:
+def loop_values(loop: Loop) -> NodeValues:
     return np.log2(loop.trips), np.log2(loop.step), np.log2(loop.fill)
 
 
-def node_values(plan: Plan) -> dict[str, Values]:
+def node_values(plan: Plan) -> dict[str, NodeValues]:
+    """The numbers of each loop, storage and operation of a plan."""
     return {
         **{f"loop.{loop.name}": loop_values(loop) for loop in plan.loops},
         **{f"storage.{storage.name}": _storage_values(storage) for storage in plan.storage},
@@ -96,32 +148,44 @@ def node_values(plan: Plan) -> dict[str, Values]:
     }
 
 
-def feature_vocabulary(lowered: Iterable[Lowered]) -> list[str]:
-    return sorted(set().union(*(programs.feature_names() for programs in lowered)))
-
-
-def _storage_values(storage: Storage) -> Values:
+def _storage_values(storage: Storage) -> NodeValues:
     pressure = storage.size_bytes / storage.capacity_bytes
-    return np.log2(pressure + SMALLEST_SHARE), np.minimum(pressure, 2), magnitude(storage.reuse)
+    return np.log2(pressure + MIN_SHARE), np.minimum(pressure, MAX_PRESSURE), magnitude(storage.reuse)
 
 
-def _operation_values(operation: Operation, plan: Plan) -> Values:
-    share, moved = operation.time_us / plan.time_us, sum(operation.reads.values()) + sum(operation.writes.values())
-    return share, np.log2(share + SMALLEST_SHARE), magnitude(moved / plan.time_us / 1e3)
+def _operation_values(operation: Operation, plan: Plan) -> NodeValues:
+    time_share = operation.time_us / plan.time_us
+    moved_bytes = sum(operation.reads.values()) + sum(operation.writes.values())
+    return time_share, np.log2(time_share + MIN_SHARE), traffic_magnitude(moved_bytes, plan)
 
 
-def _setting(task: Task, device: Device) -> dict[str, Column]:
-    sizes: dict[str, float] = dict(task.sizes) if isinstance(task, RecordedTask) else {}
+def _is_indicator(name: str) -> bool:
+    return name.startswith("family.") or "=" in name
+
+
+def _task_sizes(task: Task) -> dict[str, float]:
     if isinstance(task, Operator):
-        stage = max(fusions(task)[0], key=lambda stage: stage.weight)
-        image = stage.contraction.x.image if stage.contraction else None
-        window = (image.filter, image.stride) if image else (0, 0)
-        sizes = dict(zip(("m", "n", "k", "filter", "stride"), (*task.mnk, *window), strict=True))
-        sizes |= {"item_bytes": task.item_bytes, "intensity": task.flops / sum(task.tensor_bytes)}
-    facts = {name: getattr(device, name) for name in DEVICE_FACTS}
-    facts |= {"lanes": fma_lanes(device), "amd": device.arch.startswith("gfx")}
+        return _operator_sizes(task)
+    return dict(task.sizes) if isinstance(task, RecordedTask) else {}
+
+
+def _operator_sizes(task: Operator) -> dict[str, float]:
+    m, n, k = task.mnk
+    heaviest = max(fusions(task)[0], key=lambda stage: stage.weight)
+    image = heaviest.contraction.x.image if heaviest.contraction else None
     return {
-        f"{owner}.{name}": magnitude(value)
-        for owner, values in (("task", sizes), ("device", facts))
-        for name, value in values.items()
+        "m": m,
+        "n": n,
+        "k": k,
+        "filter": image.filter if image else 0,
+        "stride": image.stride if image else 0,
+        "item_bytes": task.item_bytes,
+        "intensity": task.flops / sum(task.tensor_bytes),
     }
+
+
+def _device_facts(device: Device) -> dict[str, float]:
+    facts = {name: getattr(device, name) for name in DEVICE_FACTS}
+    facts["lanes"] = fma_lanes(device)
+    facts["amd"] = device.arch.startswith("gfx")
+    return facts

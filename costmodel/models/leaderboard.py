@@ -1,4 +1,4 @@
-"""Models trained and scored alike, over several seeds. Results are kept, so a run can be resumed or extended."""
+"""Trains and scores models alike. Scores are cached in files, so that a run can be resumed, shared or extended."""
 
 import hashlib
 import json
@@ -18,47 +18,62 @@ from costmodel.data.splits import fold_of, held_out_tasks
 from costmodel.models.interface import CostModel, Run, fit_model
 from costmodel.models.metrics import Scored, summarise
 
+Metrics = dict[str, Any]  # as `summarise` gives them
+
 
 @dataclass(frozen=True, kw_only=True)
 class Board:
+    """A dataset, and the tasks of it that every model is tested on."""
+
     dataset: Dataset
-    test: Sequence[str] | None = None
+    test: Sequence[str] | None = None  # networks or tasks; by default the usual test split
     folds: int = 0  # if set, each fold of the tasks is tested once, in place of `test`
-    fewest_programs: int = 1  # of a task that is scored
+    min_programs: int = 1  # of a task that is scored
 
     @cached_property
     def groups(self) -> list[Group]:
         return load_groups(self.dataset)
 
     def splits(self) -> Iterator[tuple[list[Group], list[Group]]]:
+        """Yields the groups to train on and the groups to score, once for each fold."""
         tasks = {group.task.name for group in self.groups}
-        tests = [[task for task in tasks if fold_of(task, self.folds) == fold] for fold in range(self.folds)]
-        for test in tests or [held_out_tasks(task_index(self.dataset), self.test)]:
-            kept_out = set(twins(test, tasks))
-            yield (
-                [group for group in self.groups if group.task.name not in kept_out],
-                [g for g in self.groups if g.task.name in test and len(g.schedules) >= self.fewest_programs],
-            )
+        for test_tasks in self._test_sets(tasks):
+            held_out = set(twins(test_tasks, tasks))
+            training = [group for group in self.groups if group.task.name not in held_out]
+            test = [group for group in self.groups if group.task.name in test_tasks]
+            yield training, [group for group in test if len(group.schedules) >= self.min_programs]
 
-    def score(self, make: Callable[[], CostModel], seed: int, progress: Progress = silent) -> dict[str, Any]:
+    def score(self, new_model: Callable[[], CostModel], seed: int, progress: Progress = silent) -> Metrics:
+        """Trains a new model for each split, and returns the metrics over all test tasks."""
         scored = []
-        for train, test in self.splits():
+        for training, test in self.splits():
             if test:
-                model = fit_model(make(), train, Run(seed, progress))
+                model = fit_model(new_model(), training, Run(seed, progress))
                 scored += [Scored.of(model, group) for group in test]
         if not scored:
             raise DatasetError(f"{self.dataset} has no test task; name some with the board's test=")
         return summarise(scored)
 
     def identity(self) -> list[Any]:
+        """A JSON value that changes with the labels and with the splits. It reads the dataset."""
         labels = hashlib.sha256(b"".join(group.latency_us.tobytes() for group in self.groups))
-        return [labels.hexdigest(), self.test, self.folds, self.fewest_programs]
+        return [labels.hexdigest(), self.test, self.folds, self.min_programs]
+
+    def _test_sets(self, tasks: set[str]) -> list[list[str]]:
+        if not self.folds:
+            return [held_out_tasks(task_index(self.dataset), self.test)]
+        return [[task for task in tasks if fold_of(task, self.folds) == fold] for fold in range(self.folds)]
 
 
-def kept_score(folder: Path, key: Any, score: Callable[[], dict[str, Any]], *, wait: bool) -> dict[str, Any] | None:
-    """None if another process is working on it, and `wait` is off."""
+def cached_score(folder: Path, key: Any, score: Callable[[], Metrics], *, wait: bool) -> Metrics | None:
+    """Returns the score that the folder has for a key, after computing it if it has none.
+
+    If another process is computing it, this waits, or without `wait` returns None.
+    """
     path = folder / f"{digest(key)}.json"
     with locked(folder / ".locks" / path.stem, wait=wait) as held:
-        if held and not path.exists():
+        if not held:
+            return None
+        if not path.exists():
             write_text(path, json.dumps({"key": key, "score": score()}, indent=1))
-    return json.loads(path.read_bytes())["score"] if held else None
+    return json.loads(path.read_bytes())["score"]

@@ -1,4 +1,4 @@
-"""How good predictions are."""
+"""Scores of predictions against measurements. docs/models.md defines each."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from costmodel.data.groups import Group
-from costmodel.models.interface import CostModel, ModelError
+from costmodel.models.errors import ModelError
+from costmodel.models.interface import CostModel
 from costmodel.models.novelty import checked_prediction
 
 TOP_KS = (1, 5, 16)
@@ -17,9 +18,11 @@ TOP_KS = (1, 5, 16)
 
 @dataclass(frozen=True)
 class Scored:
+    """A group's measurements beside a model's predictions of them."""
+
     group: Group
     predicted_us: np.ndarray
-    interval_us: np.ndarray | None = None  # its low ends, then its high ones
+    interval_us: np.ndarray | None = None  # a row of low ends and a row of high ends
 
     @classmethod
     def of(cls, model: CostModel, group: Group) -> "Scored":
@@ -31,54 +34,65 @@ class Scored:
 
     @property
     def errors(self) -> np.ndarray:
+        """The relative error of each prediction."""
         return np.abs(self.predicted_us / self.group.latency_us - 1)
 
     @property
     def covered(self) -> np.ndarray:
+        """Whether each measurement lies in its interval. It is empty for a model that has no intervals."""
         if self.interval_us is None:
             return np.empty(0, bool)
-        return (self.interval_us[0] <= self.group.latency_us) & (self.group.latency_us <= self.interval_us[1])
+        low_us, high_us = self.interval_us
+        return (low_us <= self.group.latency_us) & (self.group.latency_us <= high_us)
 
     def picks(self, k: int) -> np.ndarray:
-        """Ties are broken at random, and never by the records' order."""
+        """The rows of the k lowest predictions. Ties are broken at random, and never by the records' order."""
         shuffled = np.random.default_rng(0).permutation(len(self.predicted_us))
         return shuffled[np.argsort(self.predicted_us[shuffled], kind="stable")[:k]]
 
     def picked_us(self, k: int) -> float:
+        """The best measured time among the model's first k picks."""
         return float(self.group.latency_us[self.picks(k)].min())
 
     def random_us(self, k: int) -> float:
         """The expected best time among k picks at random."""
-        times = np.sort(self.group.latency_us)
-        left = len(times) - np.arange(len(times))
-        first_here = np.minimum(1, k / left)  # the chance that this one is picked, if no faster one was
-        return float((times * first_here * np.cumprod([1, *(1 - first_here[:-1])])).sum())
+        times_us = np.sort(self.group.latency_us)
+        remaining = len(times_us) - np.arange(len(times_us))
+        picked_if_no_faster_was = np.minimum(1, k / remaining)
+        no_faster_was_picked = np.cumprod([1, *(1 - picked_if_no_faster_was[:-1])])
+        return float((times_us * picked_if_no_faster_was * no_faster_was_picked).sum())
 
     def rank_correlation(self) -> float:
+        """Spearman's. It is NaN where the predictions or the measurements are all equal."""
         ranks = pd.DataFrame({"predicted": self.predicted_us, "measured": self.group.latency_us}).rank()
         return float(ranks.corr().iloc[0, 1])
 
 
 def top_k(scored: Sequence[Scored], picked_us: Callable[[Scored], float]) -> float:
-    """TenSet's score: for each network on each device, its tasks' best total time over the picked total; then the mean.
+    """TenSet's score: a network's best total time over its picked total, averaged over networks and devices.
 
     A task that belongs to no network counts as a network of its own.
     """
-    totals: dict[tuple[str, str], np.ndarray] = defaultdict(lambda: np.zeros(2))
+    best_total_us: dict[tuple[str, str], float] = defaultdict(float)
+    picked_total_us: dict[tuple[str, str], float] = defaultdict(float)
     for item in scored:
-        for network in item.group.networks or (item.group.task.name,):
-            totals[item.group.device.name, network] += item.group.latency_us.min(), picked_us(item)
-    return float(np.mean([best / picked for best, picked in totals.values()]))
+        group = item.group
+        for network in group.networks or (group.task.name,):
+            best_total_us[group.device.name, network] += group.latency_us.min()
+            picked_total_us[group.device.name, network] += picked_us(item)
+    return float(np.mean([best_total_us[key] / picked_total_us[key] for key in best_total_us]))
 
 
 def summarise(scored: Sequence[Scored]) -> dict[str, float | None]:
-    correlations = [value for item in scored if np.isfinite(value := item.rank_correlation())]
+    """Every metric over these groups. One that is undefined for them is None."""
+    correlations = np.array([item.rank_correlation() for item in scored])
+    correlations = correlations[np.isfinite(correlations)]
     covered = np.concatenate([item.covered for item in scored])
     return {
         **{f"top_{k}": top_k(scored, partial(Scored.picked_us, k=k)) for k in TOP_KS},
         **{f"random_top_{k}": top_k(scored, partial(Scored.random_us, k=k)) for k in TOP_KS},
         "latency_error": float(np.concatenate([item.errors for item in scored]).mean()),
-        "rank_correlation": float(np.mean(correlations)) if correlations else None,
+        "rank_correlation": float(correlations.mean()) if len(correlations) else None,
         "coverage": float(covered.mean()) if len(covered) else None,
         "tasks": len({item.group.task.name for item in scored}),
         "programs": sum(len(item.predicted_us) for item in scored),

@@ -1,133 +1,185 @@
-"""The MLP, and through it what all the neural models share: encoding, training, prediction and storage."""
+"""A neural cost model: an encoder of a program's structure under an ensemble of gated MLPs."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import safetensors.torch
 import torch
 
+from collectors.device import Device
 from collectors.files import replacing
 from collectors.progress import Progress, silent
 from costmodel.data.groups import Group
-from costmodel.models.analytic import Analytic
-from costmodel.models.examples import Examples, batch_of, infer
-from costmodel.models.features import Lowered, feature_vocabulary
-from costmodel.models.interface import ModelError, Provenance, Run, require_positive
-from costmodel.models.layers import Encoder, Network
+from costmodel.kernels.schedule import Schedule
+from costmodel.models.analytic import corrected_estimate_us
+from costmodel.models.encoder import Encoder
+from costmodel.models.ensemble import Ensemble, batch_of
+from costmodel.models.errors import ModelError, require_counts, require_positive
+from costmodel.models.examples import Examples
+from costmodel.models.features import CONTEXT_PREFIXES, Lowered, feature_vocabulary
+from costmodel.models.interface import CostModel, Run, fit_model
+from costmodel.models.provenance import Provenance
+from costmodel.models.storage import State
 from costmodel.models.structure import Arrays, concatenate
 from costmodel.models.trainer import Recipe, optimise, steps_in_epoch
-from costmodel.models.validation import Intervals, calibrate, folds
+from costmodel.models.validation import NO_FOLD, Intervals, assign_folds, fit_intervals
+from costmodel.tasks.operators import Task
 
 WEIGHTS_FILE = "weights.safetensors"
-CALIBRATION_ROWS = 50_000
-SETTING_FEATURES = ("task.", "device.", "family.")
+CALIBRATION_PROGRAMS = 50_000  # the sample from which the inputs' means and variances are taken
 
 
-@dataclass(eq=False)
-class Mlp(Analytic):
-    kind = "mlp"
-    provenance = Provenance()
+@dataclass(frozen=True, kw_only=True)
+class EnsembleSettings:
+    """The settings that every neural model has. Its encoder adds others."""
+
     epochs: int = 16
     learning_rate: float = 0.01
     width: int = 64
-    depth: int = 3
-    plan_features: bool = True  # off, only the tokens or the graph describe a program
+    depth: int = 3  # gated blocks
+    plan_features: bool = True  # if off, only the tokens or the graph describe a schedule
 
     def __post_init__(self) -> None:
-        require_positive(**{name: value for name, value in asdict(self).items() if name != "plan_features"})
-        self._names: list[str] = []
-        self._kinds: list[str] = []  # of tokens or nodes
-        self.network: Network
+        require_counts(epochs=self.epochs, width=self.width, depth=self.depth)
+        require_positive(learning_rate=self.learning_rate)
 
-    def _encoder(self) -> Encoder:
-        return Encoder()
 
-    def _find_kinds(self, lowered: Sequence[Lowered]) -> list[str]:
-        return []
+class NeuralModel(CostModel):
+    """Learns a correction of the analytic estimate. Each kind of neural model only names its encoder.
 
-    def _encode(self, lowered: Lowered) -> Arrays:
-        return {"features": lowered.features(self._names)}
+    It takes the fields of `EnsembleSettings` and those of its encoder as keywords, as in `Gnn(epochs=4, layers=3)`.
+    """
 
-    def _train(self, groups: Sequence[Group], run: Run) -> Provenance:
-        model, examples = replace(self).widened(groups, run)
-        self._names, self._kinds, self.network = model._names, model._kinds, model.network
-        torch.nn.init.constant_(self.network.head.bias, float(np.median(examples.log_latency - examples.log_estimate)))
-        plan = folds(groups)
-        recipe = Recipe(
-            epochs=self.epochs,
-            steps=steps_in_epoch(examples),
-            learning_rate=self.learning_rate,
-            validate=plan.by == "task",
-        )
-        kept = optimise(self.network, examples, recipe, run)
-        length = (
-            f"Kept epoch {kept} of {self.epochs}, chosen on the validation tasks."
-            if recipe.validate
-            else f"Trained for a fixed {self.epochs} epochs, with no validation tasks."
-        )
-        return Provenance().after(groups, run.seed, f"{length} {plan.note}", self.calibrated(groups, examples))
+    encoder_class: ClassVar[type[Encoder]]
+
+    def __init__(self, **settings: Any) -> None:
+        encoder_fields = {field.name for field in fields(self.encoder_class)}
+        self.encoder = self.encoder_class(**{name: settings[name] for name in settings if name in encoder_fields})
+        self._settings = EnsembleSettings(**{name: settings[name] for name in settings if name not in encoder_fields})
+        # Training sets these three.
+        self._feature_names: list[str] = []
+        self._item_kinds: list[str] = []  # of tokens or nodes
+        self._network: Ensemble | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keywords that make an untrained model of the same shape."""
+        return asdict(self._settings) | asdict(self.encoder)
+
+    @property
+    def network(self) -> Ensemble:
+        if self._network is None:
+            raise ModelError(f"this {self.kind} model has not been trained")
+        return self._network
+
+    def untrained_copy(self) -> Self:
+        return type(self)(**self.settings)
+
+    def predict(self, task: Task, device: Device, schedules: Sequence[Schedule]) -> np.ndarray:
+        return corrected_estimate_us(Lowered.of(task, device, schedules), self._log_correction)
+
+    def fit(self, groups: Sequence[Group], seed: int = 0) -> None:
+        fit_model(self, groups, Run(seed))
+
+    def encode(self, lowered: Lowered) -> Arrays:
+        """The network's inputs for these programs."""
+        return {"features": lowered.features(self._feature_names), **self.encoder.arrays(lowered, self._item_kinds)}
+
+    def examples(self, groups: Sequence[Group]) -> Examples:
+        """The groups as this model sees them."""
+        return self._examples(groups, _lower(groups))
 
     def widened(self, groups: Sequence[Group], run: Run) -> tuple[Self, Examples]:
-        """A copy that has inputs for all that these groups show, and the groups as it sees them."""
-        lowered, model = _lower(groups, run.progress), replace(self)
-        names = [
-            name for name in feature_vocabulary(lowered) if self.plan_features or name.startswith(SETTING_FEATURES)
-        ]
-        model._names = list(dict.fromkeys([*self._names, *names]))
-        model._kinds = list(dict.fromkeys([*self._kinds, *self._find_kinds(lowered)]))
-        examples = model.examples(groups, lowered)
-        model.network = model._new_network(run.seed)
-        sample = np.random.default_rng(run.seed).permutation(len(examples.fold))[:CALIBRATION_ROWS]
-        model.network.calibrate(batch_of(examples.arrays, sample))
-        if self._names:
-            model.network.inherit(self.network)
-        return model, examples
+        """Returns a copy that predicts the same but has inputs for all that these groups show, and their examples."""
+        wider = self.untrained_copy()
+        examples = wider._prepare(groups, run, self._feature_names, self._item_kinds)
+        wider.network.inherit(self.network)
+        return wider, examples
 
-    def examples(self, groups: Sequence[Group], lowered: Sequence[Lowered] = ()) -> Examples:
-        lowered = lowered or _lower(groups)
-        return Examples(
-            arrays=concatenate([self._encode(programs) for programs in lowered]),
-            log_estimate=np.log(np.concatenate([programs.estimate_us() for programs in lowered])),
-            log_latency=np.log(np.concatenate([group.latency_us for group in groups])),
-            fold=np.concatenate(folds(groups).of_rows),
-            bounds=np.cumsum([0, *(programs.count for programs in lowered)]),
-        )
-
-    def calibrated(self, groups: Sequence[Group], examples: Examples) -> Intervals:
-        """From each program's prediction by the member that has not learned from it."""
-        if examples.fold[0] < 0:
+    def held_out_intervals(self, groups: Sequence[Group], examples: Examples) -> Intervals:
+        """Intervals from each program's prediction by the member that has not learned from it."""
+        if examples.fold[0] == NO_FOLD:
             return {}
-        unseen = np.take_along_axis(infer(self.network, examples.arrays), examples.fold[None], 0)[0]
-        return calibrate(groups, [np.exp(unseen + examples.log_estimate)])
+        corrections = self.network.infer(examples.arrays)
+        held_out = corrections[examples.fold, np.arange(len(examples))]
+        return fit_intervals(groups, np.exp(held_out + examples.log_estimate))
 
-    def _new_network(self, seed: int = 0) -> Network:
-        with torch.random.fork_rng([]):  # a model must not move the caller's random numbers
-            torch.default_generator.manual_seed(seed)
-            return Network(len(self._names), self._encoder(), self.width, self.depth)
-
-    def _correction(self, lowered: Lowered) -> np.ndarray:
-        if not self._names:
-            raise ModelError(f"this {self.kind} model has not been trained")
-        return infer(self.network, self._encode(lowered)).mean(0)
-
-    def save_weights(self, folder: Path) -> dict[str, Any]:
+    def save_weights(self, folder: Path) -> State:
         with replacing(folder / WEIGHTS_FILE) as temporary:
             temporary.write_bytes(safetensors.torch.save(self.network.state_dict()))
-        return {"settings": asdict(self), "features": self._names, "kinds": self._kinds}
+        return {"settings": self.settings, "features": self._feature_names, "kinds": self._item_kinds}
 
     @classmethod
-    def load_weights(cls, folder: Path, state: dict[str, Any]) -> "Mlp":
+    def load_weights(cls, folder: Path, state: State) -> Self:
         model = cls(**state["settings"])
-        model._names, model._kinds = state["features"], state["kinds"]
-        model.network = model._new_network()
+        model._build(state["features"], state["kinds"], seed=0)
         try:
             model.network.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS_FILE))
         except (safetensors.SafetensorError, RuntimeError) as error:
             raise ModelError(f"{WEIGHTS_FILE} is damaged, or of another model: {error}") from None
         return model
+
+    def _train(self, groups: Sequence[Group], run: Run) -> Provenance:
+        examples = self._prepare(groups, run)
+        typical_correction = float(np.median(examples.log_latency - examples.log_estimate))
+        torch.nn.init.constant_(self.network.head.bias, typical_correction)
+        folds = assign_folds(groups)
+        recipe = Recipe(
+            epochs=self._settings.epochs,
+            steps=steps_in_epoch(examples),
+            learning_rate=self._settings.learning_rate,
+            validate=folds.by == "task",
+        )
+        best_epoch = optimise(self.network, examples, recipe, run)
+        intervals = self.held_out_intervals(groups, examples)
+        if recipe.validate:
+            note = f"Kept epoch {best_epoch} of {recipe.epochs}, chosen on the validation tasks."
+        else:
+            note = f"Trained for a fixed {recipe.epochs} epochs, with no validation tasks."
+        return Provenance().after(groups, run.seed, f"{note} {folds.note}", intervals)
+
+    def _prepare(
+        self, groups: Sequence[Group], run: Run, first_features: Sequence[str] = (), first_kinds: Sequence[str] = ()
+    ) -> Examples:
+        """Builds and calibrates a new network, and returns the groups' examples.
+
+        Its inputs are the given features and kinds, in that order, and then any others that the groups show.
+        """
+        lowered = _lower(groups, run.progress)
+        features = feature_vocabulary(lowered)
+        if not self._settings.plan_features:
+            features = [name for name in features if name.startswith(CONTEXT_PREFIXES)]
+        kinds = self.encoder.find_kinds(lowered)
+        self._build(_distinct(*first_features, *features), _distinct(*first_kinds, *kinds), run.seed)
+
+        examples = self._examples(groups, lowered)
+        sample = np.random.default_rng(run.seed).permutation(len(examples))[:CALIBRATION_PROGRAMS]
+        self.network.calibrate(batch_of(examples.arrays, sample))
+        return examples
+
+    def _build(self, feature_names: list[str], item_kinds: list[str], seed: int) -> None:
+        """Gives the model these inputs, and a network with random weights."""
+        self._feature_names = feature_names
+        self._item_kinds = item_kinds
+        with torch.random.fork_rng([]):  # a model must not move the caller's random numbers
+            torch.default_generator.manual_seed(seed)
+            module = self.encoder.module(item_kinds)
+            self._network = Ensemble(len(feature_names), module, self._settings.width, self._settings.depth)
+
+    def _examples(self, groups: Sequence[Group], lowered: Sequence[Lowered]) -> Examples:
+        return Examples(
+            arrays=concatenate([self.encode(programs) for programs in lowered]),
+            log_estimate=np.log(np.concatenate([programs.estimate_us() for programs in lowered])),
+            log_latency=np.log(np.concatenate([group.latency_us for group in groups])),
+            fold=np.concatenate(assign_folds(groups).of_programs),
+            bounds=np.cumsum([0, *(programs.count for programs in lowered)]),
+        )
+
+    def _log_correction(self, lowered: Lowered) -> np.ndarray:
+        return self.network.infer(self.encode(lowered)).mean(0)
 
 
 def _lower(groups: Sequence[Group], progress: Progress = silent) -> list[Lowered]:
@@ -136,3 +188,7 @@ def _lower(groups: Sequence[Group], progress: Progress = silent) -> list[Lowered
         lowered.append(Lowered.of(group.task, group.device, group.schedules))
         progress("Planning", len(lowered), len(groups))
     return lowered
+
+
+def _distinct(*names: str) -> list[str]:
+    return list(dict.fromkeys(names))

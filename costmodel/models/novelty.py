@@ -1,4 +1,4 @@
-"""Whether a model is asked about something far from what it was trained on."""
+"""Tells when a model is asked about something far from what it was trained on."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -7,32 +7,40 @@ import numpy as np
 
 from collectors.device import Device
 from costmodel.kernels.schedule import Schedule
+from costmodel.models.errors import ModelError
 from costmodel.models.features import DEVICE_FACTS
-from costmodel.models.interface import CostModel, ModelError, Provenance
+from costmodel.models.interface import CostModel
+from costmodel.models.provenance import Provenance
 from costmodel.programs import catalog
 from costmodel.tasks.operators import Task
 
-FAR_SIZE = 8  # times larger or smaller, in some size, than the nearest training task
-FAR_DEVICE = 1.3
+MAX_SIZE_RATIO = 8  # between each size of a task and that of the nearest training task
+MAX_DEVICE_RATIO = 1.3  # between each of a device's numbers and that of the nearest training device
+ROUNDING = 1e-9  # so that a ratio exactly at its limit passes
 
 
 class FarFromTraining(UserWarning):
-    """Predictions, and their intervals, may be far off."""
+    """A model is asked about a family, dtype, size or device unlike any that it was trained on.
+
+    Its predictions, and their intervals, may be far off.
+    """
 
 
 def checked_prediction(model: CostModel, task: Task, device: Device, schedules: Sequence[Schedule]) -> np.ndarray:
-    """Warns of what is new to the model, and refuses an answer of the wrong shape."""
+    """Predicts, with a warning for each thing that is new to the model. An answer of the wrong shape is refused."""
     for doubt in doubts(model.provenance, task, device, schedules):
-        warnings.warn(f"{doubt}, so the predictions of the {model.kind} model may be far off", FarFromTraining, 1)
-    predicted = np.asarray(model.predict(task, device, schedules), float)
-    if predicted.shape != (len(schedules),):
-        raise ModelError(f"{model.kind} gave an array of shape {predicted.shape} for {len(schedules)} schedules")
-    return predicted
+        message = f"{doubt}, so the predictions of the {model.kind} model may be far off"
+        warnings.warn(message, FarFromTraining, stacklevel=1)
+    predicted_us = np.asarray(model.predict(task, device, schedules), float)
+    if predicted_us.shape != (len(schedules),):
+        raise ModelError(f"{model.kind} gave an array of shape {predicted_us.shape} for {len(schedules)} schedules")
+    return predicted_us
 
 
 def doubts(seen: Provenance, task: Task, device: Device, schedules: Sequence[Schedule]) -> Iterator[str]:
-    for family in sorted(catalog.planned_families(task, schedules) - set(seen.families)):
-        if seen.families:
+    """Yields a phrase for each thing that is new to a model. One that records no training gives none."""
+    if seen.families:
+        for family in sorted(catalog.planned_families(task, schedules) - set(seen.families)):
             yield f"the training data has no program of the {family} family"
     if not seen.tasks:
         return
@@ -40,23 +48,38 @@ def doubts(seen: Provenance, task: Task, device: Device, schedules: Sequence[Sch
         yield f"{device.name} is unlike the training devices ({', '.join(seen.devices)})"
     if task.dtype not in seen.dtypes:
         yield f"the training data has no task in {task.dtype}"
-    alike = [sizes for sizes in seen.sizes if len(sizes) == len(task.extents)]
-    if task.name not in seen.tasks and (not alike or not task.extents or _ratio(alike, task.extents) > FAR_SIZE):
-        yield f"no training task is within {FAR_SIZE} times the sizes of {task.name}"
+    if not _knows_sizes(seen, task):
+        yield f"no training task is within {MAX_SIZE_RATIO} times the sizes of {task.name}"
 
 
 def knows_device(seen: Provenance, device: Device) -> bool:
-    """Whether it was trained on this device, or on one of the same design and nearly the same numbers."""
-    alike = [
-        [getattr(other, fact) for fact in DEVICE_FACTS]
+    """Whether a model was trained on this device, or on one of the same design and nearly the same numbers."""
+    if device.name in seen.devices:
+        return True
+    same_design = [
+        _facts(other)
         for other in map(Device.from_json, seen.devices.values())
-        if other.units and (other.arch, other.isas) == (device.arch, device.isas)
+        if other.units and other.arch == device.arch and other.isas == device.isas
     ]
-    facts = [getattr(device, fact) for fact in DEVICE_FACTS]
-    return device.name in seen.devices or (bool(alike) and _ratio(alike, facts) <= FAR_DEVICE)
+    return _is_near_any(_facts(device), same_design, MAX_DEVICE_RATIO)
 
 
-def _ratio(rows: Sequence[Sequence[int]], wanted: Sequence[int]) -> float:
-    """The largest ratio of any number to that of the nearest row."""
-    known, mine = (np.log(np.maximum(1, np.array(values, float))) for values in (rows, wanted))
-    return float(np.exp(np.abs(known - mine).max(1).min())) * (1 - 1e-9)
+def _knows_sizes(seen: Provenance, task: Task) -> bool:
+    if task.name in seen.tasks:
+        return True
+    comparable = [sizes for sizes in seen.sizes if len(sizes) == len(task.extents)]
+    return _is_near_any(task.extents, comparable, MAX_SIZE_RATIO)
+
+
+def _facts(device: Device) -> list[int]:
+    return [getattr(device, name) for name in DEVICE_FACTS]
+
+
+def _is_near_any(numbers: Sequence[int], others: Sequence[Sequence[int]], max_ratio: float) -> bool:
+    """Whether each number is within `max_ratio` of its counterpart in one of the others."""
+    if not numbers or not others:
+        return False
+    own_logs = np.log(np.maximum(1, np.array(numbers, float)))
+    other_logs = np.log(np.maximum(1, np.array(others, float)))
+    distances = np.abs(other_logs - own_logs).max(1)
+    return bool(distances.min() <= np.log(max_ratio) + ROUNDING)

@@ -1,123 +1,154 @@
-"""Models by name or by folder. Each kind is imported only when asked for, because torch takes seconds to load."""
+"""Finds models by name or by folder, and opens them."""
 
-import importlib
-import json
 import os
+import pkgutil
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from collectors.device import Device
 from collectors.errors import DeviceError
 from collectors.files import cache_folder
 from collectors.targets import LOCAL_NAME, find_targets
+from costmodel.backends.registry import BACKENDS
 from costmodel.models.analytic import Analytic
-from costmodel.models.interface import DESCRIPTION_FILE, FORMAT, CostModel, ModelError, Provenance
+from costmodel.models.errors import ModelError
+from costmodel.models.interface import CostModel
+from costmodel.models.provenance import Provenance
+from costmodel.models.storage import DESCRIPTION_FILE, has_model, read_description
 from costmodel.shipped import shipped
 
+# Each kind's class is imported only when it is asked for, because torch takes seconds to load.
 CLASSES = {
-    "analytic": ("analytic", "Analytic"),
-    "trees": ("trees", "Trees"),
-    "mlp": ("neural", "Mlp"),
-    "transformer": ("transformer", "Transformer"),
-    "gnn": ("gnn", "Gnn"),
+    "analytic": "costmodel.models.analytic:Analytic",
+    "trees": "costmodel.models.trees:Trees",
+    "mlp": "costmodel.models.mlp:Mlp",
+    "transformer": "costmodel.models.transformer:Transformer",
+    "gnn": "costmodel.models.gnn:Gnn",
 }
 DEFAULT_MODEL = "transformer"
-SHIPPED_FOR = {"cuda": "gpu", "cpu": "cpu"}
 
-ModelLike = CostModel | str | os.PathLike[str]
+ModelLike = CostModel | str | os.PathLike[str]  # a model, the name of a shipped one, or the folder of a saved one
 
 
 def model_class(kind: str) -> type[CostModel]:
+    """The class of one of our kinds of model."""
     if kind not in CLASSES:
         raise ModelError(f"unknown model {kind!r}; the models are {', '.join(CLASSES)}")
-    module, name = CLASSES[kind]
-    return getattr(importlib.import_module(f"costmodel.models.{module}"), name)
+    return pkgutil.resolve_name(CLASSES[kind])
+
+
+def load_model(model: ModelLike, device_kind: str = "cuda") -> CostModel:
+    """Opens a cost model. A saved model is read once, and later calls return the same object.
+
+    Args:
+        model: The folder of a saved model, or the name of a shipped one, such as `analytic` or `transformer`. A
+            folder comes before a shipped model of the same name. A `CostModel` is returned as it is.
+        device_kind: `cuda` or `cpu`. It says whose shipped model a name means.
+
+    Example:
+        model = costmodel.load_model("gnn", "cpu")
+        result = costmodel.tune("linear-128x768x3072", model=model, device="cpu")
+    """
+    if device_kind not in BACKENDS:
+        raise ModelError(f"device_kind is {device_kind!r}, but must be {' or '.join(BACKENDS)}")
+    if isinstance(model, CostModel):
+        return model
+    folder = _folder_of(model, device_kind)
+    if folder is None:
+        return Analytic()
+    return _restore(folder.resolve(), read_description(folder).provenance.id)
+
+
+def provenance_of(model: ModelLike, device_kind: str) -> Provenance:
+    """What a model has seen. No weights are loaded."""
+    if isinstance(model, CostModel):
+        return model.provenance
+    folder = _folder_of(model, device_kind)
+    if folder is None:
+        return Analytic.provenance
+    return read_description(folder).provenance
+
+
+def shipped_models(device_kind: str) -> dict[str, Path]:
+    """The name and folder of each trained model that ships for a kind of device."""
+    root = shipped("datasets") / "models" / BACKENDS[device_kind].shipped_models
+    return {folder.name: folder for folder in sorted(root.iterdir()) if has_model(folder)}
+
+
+def model_names() -> list[str]:
+    """The names that stand for a model on some kind of device."""
+    names = [name for device_kind in BACKENDS for name in shipped_models(device_kind)]
+    return list(dict.fromkeys([Analytic.kind, *names]))
+
+
+def adapted_folder(device: Device) -> Path:
+    """Where `costmodel adapt` saves its model of a device."""
+    return cache_folder() / "adapted" / device.name
+
+
+def usual_model(device: Device) -> ModelLike:
+    """The one that `costmodel adapt` saved for this device, or else the shipped one."""
+    folder = adapted_folder(device)
+    return folder if has_model(folder) else DEFAULT_MODEL
+
+
+def known_device(name: str, model: ModelLike | None = None) -> Device:
+    """A device of this host, or one that the given model or a shipped one was trained on."""
+    if LOCAL_NAME.fullmatch(name):
+        return find_targets(name)[0].device
+    specs: dict[str, str] = {}
+    # Where two models describe a device differently, the later one's description stands.
+    for source in (*model_names(), DEFAULT_MODEL, model or DEFAULT_MODEL):
+        for device_kind in BACKENDS:
+            if _exists_for(source, device_kind):
+                specs |= provenance_of(source, device_kind).devices
+    if name.lower() not in specs:
+        raise DeviceError(f"unknown device {name!r}; use auto, cpu or cuda for this host, or one of {', '.join(specs)}")
+    return Device.from_json(specs[name.lower()])
+
+
+def _exists_for(model: ModelLike, device_kind: str) -> bool:
+    """False only for the name of a model that ships for other kinds of device alone."""
+    shipped_for = [kind for kind in BACKENDS if model in list(shipped_models(kind))]
+    return not shipped_for or device_kind in shipped_for
+
+
+def _folder_of(model: str | os.PathLike[str], device_kind: str) -> Path | None:
+    """None stands for the analytic model, which has no folder."""
+    folder = Path(model).expanduser()
+    if has_model(folder):
+        return folder
+    if model == Analytic.kind:
+        return None
+    offered = shipped_models(device_kind)
+    if isinstance(model, str) and model in offered:
+        return offered[model]
+    names = ", ".join([Analytic.kind, *offered])
+    if model in model_names():
+        raise ModelError(f"no {model} model ships for {device_kind} devices; theirs are {names}")
+    raise ModelError(f"{model} is neither a folder with a {DESCRIPTION_FILE} nor one of {names}")
+
+
+@cache
+def _restore(folder: Path, model_id: str) -> CostModel:
+    """The id is part of the cache's key, so that a folder which is trained again is read again."""
+    description = read_description(folder)
+    try:
+        model = _saved_class(description.kind).load_weights(folder, description.state)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ModelError(f"cannot read the model in {folder}: {error}") from None
+    model.provenance = description.provenance
+    return model
 
 
 def _saved_class(kind: str) -> type[CostModel]:
-    """One of ours, or a user's from an installed module. Nothing but a cost model is ever called."""
-    module, _, name = kind.rpartition(".")
-    if not module:
+    """One of our classes, or a user's from an installed module. Nothing but a cost model is ever called."""
+    if "." not in kind:
         return model_class(kind)
     try:
-        found = getattr(importlib.import_module(module), name)
+        found = pkgutil.resolve_name(kind)
     except (ImportError, AttributeError) as error:
         raise ModelError(f"its class {kind} cannot be imported: {error}") from None
     if not (isinstance(found, type) and issubclass(found, CostModel)):
         raise ModelError(f"{kind} is not a subclass of costmodel.CostModel")
     return found
-
-
-def load_model(model: ModelLike, device_kind: str = "cuda") -> CostModel:
-    """A saved model's folder, or the name of one shipped for that kind of device: `cuda` or `cpu`."""
-    if device_kind not in SHIPPED_FOR:
-        raise ModelError(f"device_kind is {device_kind!r}, but must be {' or '.join(SHIPPED_FOR)}")
-    if isinstance(model, CostModel):
-        return model
-    folder = _folder(model, device_kind)
-    if folder is None:
-        return Analytic()
-    return _restore(folder.resolve(), provenance_of(model, device_kind).id)
-
-
-def adapted_folder(device: Device) -> Path:
-    return cache_folder() / "adapted" / device.name
-
-
-def usual_model(device: Device) -> ModelLike:
-    """The one that `costmodel adapt` kept for this device, or else the shipped one."""
-    folder = adapted_folder(device)
-    return folder if (folder / DESCRIPTION_FILE).is_file() else DEFAULT_MODEL
-
-
-def known_device(name: str, model: ModelLike | None = None) -> Device:
-    """This host's, or one that the model or the shipped ones were trained on."""
-    if LOCAL_NAME.fullmatch(name):
-        return find_targets(name)[0].device
-    seen = (provenance_of(m, kind).devices for m in (DEFAULT_MODEL, model or DEFAULT_MODEL) for kind in SHIPPED_FOR)
-    known = {other: spec for devices in seen for other, spec in devices.items()}
-    if name.lower() not in known:
-        raise DeviceError(f"unknown device {name!r}; use auto, cpu or cuda for this host, or one of {', '.join(known)}")
-    return Device.from_json(known[name.lower()])
-
-
-def provenance_of(model: ModelLike, device_kind: str) -> Provenance:
-    """Without loading any weights."""
-    if isinstance(model, CostModel):
-        return model.provenance
-    folder = _folder(model, device_kind)
-    return Analytic.provenance if folder is None else _describe(folder)["provenance"]
-
-
-def _folder(model: str | os.PathLike[str], device_kind: str) -> Path | None:
-    folder = Path(model).expanduser()
-    if (folder / DESCRIPTION_FILE).is_file():
-        return folder
-    if model in CLASSES:
-        return None if model == "analytic" else shipped("datasets") / "models" / SHIPPED_FOR[device_kind] / str(model)
-    raise ModelError(f"{model} is neither a folder with a {DESCRIPTION_FILE} nor one of {', '.join(CLASSES)}")
-
-
-def _describe(folder: Path) -> dict[str, Any]:
-    try:
-        description = json.loads((folder / DESCRIPTION_FILE).read_bytes())
-        if description["format"] != FORMAT:
-            raise ModelError(
-                f"it has format {description['format']}, and this release reads {FORMAT}; upgrade costmodel"
-            )
-        return {**description, "provenance": Provenance(**description["provenance"])}
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ModelError(f"cannot read the model in {folder}: {error}") from None
-
-
-@cache
-def _restore(folder: Path, model_id: str) -> CostModel:
-    """Keyed by the id too, so that a folder which is trained again is read again."""
-    description = _describe(folder)
-    try:
-        model = _saved_class(str(description["kind"])).load_weights(folder, description["state"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ModelError(f"cannot read the model in {folder}: {error}") from None
-    model.provenance = description["provenance"]
-    return model

@@ -1,104 +1,105 @@
-"""The training loop of the neural models, and its checkpoints."""
+"""The training loop of the neural models."""
 
 import json
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from collectors.files import replacing
+from costmodel.models.checkpoint import TrainingState
+from costmodel.models.ensemble import Ensemble, one_thread
+from costmodel.models.errors import ModelError
 from costmodel.models.examples import LIST_LENGTH, Examples
-from costmodel.models.interface import FORMAT, ModelError, Run
-from costmodel.models.layers import Network, one_thread
-from costmodel.models.muon import Optimiser
+from costmodel.models.interface import Run
+from costmodel.models.muon import Muon
+from costmodel.models.objective import Objective
+from costmodel.models.storage import FORMAT
 
-LISTS = 16  # in a batch
-FEWEST_STEPS = 20  # in an epoch, however small the dataset
-WARM_UP = 0.05
+BATCH_SIZE = 256  # programs in a step
+MIN_STEPS = 20  # in an epoch, however small the dataset
+WARM_UP_SHARE = 0.05  # of all steps
 VALIDATION_BATCHES = 24
+VALIDATION_LISTS = 32  # in each of those
 
-Penalty = Callable[[Network, np.random.Generator], Tensor]
+Penalty = Callable[[Ensemble, np.random.Generator], Tensor]  # a term that is added to each step's loss
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """How long and how fast a network is trained."""
+
     epochs: int
-    steps: int  # in each
-    learning_rate: float
-    validate: bool = False  # keep the epoch whose members do best on their folds
-    ticket_share: float = 1.0  # of the weights, chosen anew in each epoch
-    decay: float = 0.0  # of the others, over the whole run
+    steps: int  # in each epoch
+    learning_rate: float  # at its peak
+    validate: bool = False  # keep the epoch whose members do best on their folds, and not the last
+    ticket_share: float = 1.0  # Moses: the share of the weights that take steps, chosen anew in each epoch
+    decay: float = 0.0  # Moses: the share that each of the other weights loses over the whole run
+
+    @property
+    def total_steps(self) -> int:
+        return self.epochs * self.steps
+
+    def rate_share(self, step: int) -> float:
+        """The share of the peak learning rate at a step, which counts from 1. It rises and then falls linearly."""
+        rising = step / (WARM_UP_SHARE * self.total_steps)
+        falling = (1 - (step - 1) / self.total_steps) / (1 - WARM_UP_SHARE)
+        return min(rising, falling)
+
+    def decay_at(self, step: int) -> float:
+        """A step's part of `decay`. It follows the learning rate, whose mean share is a half."""
+        return 2 * self.rate_share(step) * self.decay / self.total_steps
 
 
 def steps_in_epoch(examples: Examples) -> int:
-    return max(FEWEST_STEPS, len(examples.log_latency) // (LISTS * LIST_LENGTH))
+    """As many as draw about each program once."""
+    return max(MIN_STEPS, len(examples) // BATCH_SIZE)
 
 
 @one_thread()
-def optimise(network: Network, examples: Examples, recipe: Recipe, run: Run, penalty: Penalty | None = None) -> int:
-    """Leaves the network on the CPU with the weights of its best epoch, or of its last, and returns that epoch."""
+def optimise(network: Ensemble, examples: Examples, recipe: Recipe, run: Run, penalty: Penalty | None = None) -> int:
+    """Trains the network, leaves it with the weights of its best epoch or its last, and returns that epoch."""
     network.to("cuda" if torch.cuda.is_available() else "cpu")
-    optimiser, total = Optimiser(network), recipe.epochs * recipe.steps
-    weights = network.state_dict()
-    best = {name: weight.clone() for name, weight in weights.items()}
-    marks = torch.tensor([0, 0, np.inf], dtype=torch.float64)  # epochs done, the best of them, and its loss
-    state = {"marks": marks, **optimiser.state, **_prefixed("now", weights), **_prefixed("best", best)}
-    if run.checkpoint:
-        shapes = {name: list(tensor.shape) for name, tensor in weights.items()}
-        identity = json.dumps([FORMAT, asdict(recipe), run.seed, shapes, examples.digest()])
-        _resume(run.checkpoint, identity, state)
-    for epoch in range(int(marks[0]), recipe.epochs):
+    objective = Objective(network, examples)
+    optimiser = Muon(network)
+    state = TrainingState(network, optimiser)
+    identity = _identity(network, examples, recipe, run.seed) if run.checkpoint else ""
+    if run.checkpoint and run.checkpoint.exists():
+        state.resume(run.checkpoint, identity)
+
+    for epoch in range(state.epochs_done, recipe.epochs):
         random = np.random.default_rng([run.seed, epoch])  # so that a checkpoint needs no generator's state
-        for number in range(epoch * recipe.steps + 1, (epoch + 1) * recipe.steps + 1):
-            error = examples.error(network, examples.lists(LISTS, random))
+        first_step = epoch * recipe.steps + 1
+        for step in range(first_step, first_step + recipe.steps):
+            loss = objective(examples.draw_lists(BATCH_SIZE // LIST_LENGTH, random))
+            if penalty:
+                loss = loss + penalty(network, random)
             network.zero_grad()
-            (error + penalty(network, random) if penalty else error).backward()
-            if recipe.ticket_share < 1 and (number - 1) % recipe.steps == 0:
+            loss.backward()
+            if recipe.ticket_share < 1 and step == first_step:
                 optimiser.choose_tickets(recipe.ticket_share)
-            pace = min(number / (WARM_UP * total), (1 - (number - 1) / total) / (1 - WARM_UP))
-            optimiser.step(number, pace * recipe.learning_rate, 2 * pace * recipe.decay / total)
-            run.progress("Training", number, total)
-        if not error.isfinite():
+            optimiser.step(step, recipe.rate_share(step) * recipe.learning_rate, recipe.decay_at(step))
+            run.progress("Training", step, recipe.total_steps)
+        if not loss.isfinite():
             raise ModelError(f"training diverged in epoch {epoch + 1}; lower learning_rate from {recipe.learning_rate}")
-        marks[0], score = epoch + 1, _validation_loss(network, examples) if recipe.validate else 0.0
-        if score <= marks[2]:
-            marks[1], marks[2] = epoch + 1, score
-            for name, weight in weights.items():
-                best[name].copy_(weight)
+        state.finish_epoch(_validation_loss(objective, examples) if recipe.validate else 0.0)
         if run.checkpoint:
-            with replacing(run.checkpoint) as temporary:
-                temporary.write_bytes(safetensors.torch.save(state, {"identity": identity}))
-    network.load_state_dict(best)
+            state.save(run.checkpoint, identity)
+
+    network.load_state_dict(state.best_weights)
     network.cpu()
-    return int(marks[1])
+    return state.best_epoch
 
 
-def _prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
-
-
-def _resume(path: Path, identity: str, state: dict[str, Tensor]) -> None:
-    if not path.exists():
-        return
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            if (file.metadata() or {}).get("identity") != identity:
-                raise ModelError("it is of other data, settings or seed")
-            saved = {name: file.get_tensor(name) for name in state}
-    except (safetensors.SafetensorError, ModelError) as error:
-        warnings.warn(f"training starts afresh, since {path} cannot be resumed: {error}", stacklevel=2)
-        return
-    for name, tensor in state.items():
-        tensor.copy_(saved[name])
+def _identity(network: Ensemble, examples: Examples, recipe: Recipe, seed: int) -> str:
+    """All that must be the same for a checkpoint to be resumed."""
+    shapes = {name: list(tensor.shape) for name, tensor in network.state_dict().items()}
+    return json.dumps([FORMAT, asdict(recipe), seed, shapes, examples.digest()])
 
 
 @torch.no_grad()
-def _validation_loss(network: Network, examples: Examples) -> float:
-    random = np.random.default_rng(0)
-    batches = (examples.lists(2 * LISTS, random) for _ in range(VALIDATION_BATCHES))
-    return sum(float(examples.error(network, rows, held_out=True)) for rows in batches)
+def _validation_loss(objective: Objective, examples: Examples) -> float:
+    random = np.random.default_rng(0)  # every epoch is scored on the same lists
+    batches = (examples.draw_lists(VALIDATION_LISTS, random) for _ in range(VALIDATION_BATCHES))
+    return sum(float(objective(lists, held_out=True)) for lists in batches)

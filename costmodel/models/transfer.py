@@ -1,4 +1,4 @@
-"""From a model of some devices and a few records of another, a model of that one."""
+"""Adapts a trained neural model to another device, from a few records of that device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,23 +8,28 @@ import torch
 from torch import Tensor, nn
 
 from costmodel.data.groups import Group
-from costmodel.models.examples import LIST_LENGTH, Examples, batch_of, infer
-from costmodel.models.interface import CostModel, ModelError, Run, fit_model, require_positive
-from costmodel.models.layers import Network
-from costmodel.models.neural import Mlp
-from costmodel.models.trainer import LISTS, Recipe, optimise, steps_in_epoch
-from costmodel.models.validation import folds
+from costmodel.models.ensemble import Ensemble, batch_of
+from costmodel.models.errors import ModelError, require_counts, require_positive
+from costmodel.models.examples import Examples
+from costmodel.models.interface import CostModel, Run, fit_model
+from costmodel.models.neural import NeuralModel
+from costmodel.models.trainer import Recipe, optimise, steps_in_epoch
+from costmodel.models.validation import assign_folds
 
 METHODS = ("finetune", "moses", "joint", "scratch", "frozen")
-PHASES = 10
+PHASES = 10  # the epochs of a transfer; Moses chooses its tickets anew in each
 TARGET_SHARE = 0.5  # of the lists in joint training
-SOURCE_PROGRAMS = 200  # of each source task, which is enough to keep what was learned from it
+MAX_SOURCE_PROGRAMS = 200  # of each source task, which is enough to keep what was learned from it
+ADVERSARY_PROGRAMS = 64  # of each side, in a step
+ADVERSARY_LEARNING_RATE = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Transfer:
-    method: str = METHODS[0]
-    steps: int | None = None  # by default, by the number of records
+    """A method of transfer and its settings. docs/transfer.md describes the methods."""
+
+    method: str = "finetune"
+    steps: int | None = None  # in all; by default a pass over the records in each phase
     learning_rate: float = 0.003
     ratio: float = 0.5  # Moses: the share of the weights that take gradient steps
     decay: float = 0.05  # Moses: the share that each of the others loses
@@ -33,81 +38,139 @@ class Transfer:
     def __post_init__(self) -> None:
         if self.method not in METHODS:
             raise ModelError(f"unknown method {self.method!r}; the methods are {', '.join(METHODS)}")
-        require_positive(learning_rate=self.learning_rate, steps=1 if self.steps is None else self.steps)
+        require_positive(learning_rate=self.learning_rate)
+        if self.steps is not None:
+            require_counts(steps=self.steps)
         if not (0 < self.ratio <= 1 and 0 <= self.decay < 1 and self.adversarial >= 0):
             raise ModelError("ratio must be above 0 and up to 1, decay from 0 to under 1, and adversarial 0 or more")
 
     @property
     def needs_source(self) -> bool:
+        """Whether the method also trains on records that the model has already learned from."""
         return self.method == "joint" or (self.method == "moses" and self.adversarial > 0)
 
     def apply(
         self, model: CostModel, target: Sequence[Group], source: Sequence[Group] = (), run: Run | None = None
     ) -> CostModel:
-        """Leaves `model` as it is. `source` holds records that it was trained on."""
+        """Returns an adapted model, and leaves `model` as it is.
+
+        Args:
+            model: A trained neural model.
+            target: The records of the new device.
+            source: Records that `model` was trained on, if the method needs them.
+            run: The seed, and where progress is reported.
+        """
         run = run or Run()
         if self.method == "frozen":
             return model
-        model = require_neural(model)
+        neural = require_neural(model)
         if self.method == "scratch":
-            return fit_model(replace(model), target, run)
-        if not target or (self.needs_source and not source):
-            raise ModelError(f"{self.method} has no records of the {'source' if target else 'new'} device")
-        random = np.random.default_rng(run.seed)
-        source = [g.only(random.permutation(len(g.schedules))[:SOURCE_PROGRAMS]) for g in source if self.needs_source]
-        adapted, examples = model.widened([*target, *source] if self.method == "joint" else target, run)
-        own = adapted.examples(target) if self.method == "joint" else examples
+            return fit_model(neural.untrained_copy(), target, run)
+        if not target:
+            raise ModelError(f"{self.method} has no records of the new device")
+        if self.needs_source and not source:
+            raise ModelError(f"{self.method} has no records of the source device")
+
+        source = _sampled(source, run.seed) if self.needs_source else []
         if self.method == "joint":
-            examples.chances = np.repeat(
-                [TARGET_SHARE / len(target), (1 - TARGET_SHARE) / len(source)], [len(target), len(source)]
-            )
-            examples.fold[: len(own.fold)] = own.fold
+            adapted, target_examples = self._train_jointly(neural, target, source, run)
         else:
-            recentre(adapted.network, own)
-        steps = max(1, self.steps // PHASES) if self.steps else steps_in_epoch(own)
-        recipe = replace(self.recipe(PHASES, steps), validate=folds(target).by == "task" and self.method != "joint")
-        adversary = (
-            Adversary(adapted.examples(source), own, self.adversarial) if source and self.method == "moses" else None
-        )
-        optimise(adapted.network, examples, recipe, run, adversary)
-        note = f"Adapted by {self.method}. {folds(target).note}"
-        adapted.provenance = model.provenance.after([*target, *source], run.seed, note, adapted.calibrated(target, own))
+            adapted, target_examples = self._fine_tune(neural, target, source, run)
+        note = f"Adapted by {self.method}. {assign_folds(target).note}"
+        intervals = adapted.held_out_intervals(target, target_examples)
+        adapted.provenance = model.provenance.after([*target, *source], run.seed, note, intervals)
         return adapted
 
     def recipe(self, phases: int, steps: int) -> Recipe:
+        """The recipe for so many phases of so many steps."""
         recipe = Recipe(epochs=phases, steps=steps, learning_rate=self.learning_rate)
-        return replace(recipe, ticket_share=self.ratio, decay=self.decay) if self.method == "moses" else recipe
+        if self.method == "moses":
+            return replace(recipe, ticket_share=self.ratio, decay=self.decay)
+        return recipe
+
+    def _train_jointly(
+        self, model: NeuralModel, target: Sequence[Group], source: Sequence[Group], run: Run
+    ) -> tuple[NeuralModel, Examples]:
+        """Returns a copy that is trained on both devices' records, and the target's examples."""
+        adapted, examples = model.widened([*target, *source], run)
+        target_examples = adapted.examples(target)
+        target_weights = np.full(len(target), TARGET_SHARE / len(target))
+        source_weights = np.full(len(source), (1 - TARGET_SHARE) / len(source))
+        examples = replace(
+            examples,
+            group_weights=np.concatenate([target_weights, source_weights]),
+            # The intervals come from the target's own folds, so training must hold out the same programs.
+            fold=np.concatenate([target_examples.fold, examples.fold[len(target_examples) :]]),
+        )
+        optimise(adapted.network, examples, self._recipe_for(target_examples), run)
+        return adapted, target_examples
+
+    def _fine_tune(
+        self, model: NeuralModel, target: Sequence[Group], source: Sequence[Group], run: Run
+    ) -> tuple[NeuralModel, Examples]:
+        """Returns a copy that is trained on the target's records, and their examples."""
+        adapted, examples = model.widened(target, run)
+        recentre(adapted.network, examples)
+        recipe = replace(self._recipe_for(examples), validate=assign_folds(target).by == "task")
+        adversary = Adversary(adapted.examples(source), examples, self.adversarial) if source else None
+        optimise(adapted.network, examples, recipe, run, adversary)
+        return adapted, examples
+
+    def _recipe_for(self, target_examples: Examples) -> Recipe:
+        if self.steps is None:
+            return self.recipe(PHASES, steps_in_epoch(target_examples))
+        return self.recipe(PHASES, max(1, self.steps // PHASES))
 
 
-def require_neural(model: CostModel) -> Mlp:
-    if not isinstance(model, Mlp):
+def require_neural(model: CostModel) -> NeuralModel:
+    if not isinstance(model, NeuralModel):
         raise ModelError(f"only the mlp, the transformer and the gnn can be adapted, not the {model.kind} model")
     return model
 
 
-def recentre(network: Network, examples: Examples) -> None:
-    """A device that is slower throughout needs one number changed, and no step should be spent on that."""
-    errors = examples.log_latency - examples.log_estimate - infer(network, examples.arrays).mean(0)
+def recentre(network: Ensemble, examples: Examples) -> None:
+    """Shifts the network's output so that its median error is 0.
+
+    A device that is slower throughout needs only this one number changed, and no step should be spent on that.
+    """
+    errors = examples.log_latency - examples.log_estimate - network.infer(examples.arrays).mean(0)
     with torch.no_grad():
         network.head.bias.add_(float(np.median(errors)))
 
 
+def _sampled(source: Sequence[Group], seed: int) -> list[Group]:
+    random = np.random.default_rng(seed)
+    return [group.only(random.permutation(len(group.schedules))[:MAX_SOURCE_PROGRAMS]) for group in source]
+
+
 class Adversary:
-    """A classifier learns the device from the last hidden states, and the network is pushed to confuse it."""
+    """Moses's adversarial term.
+
+    For each member, a logistic classifier learns to tell the two devices from the last hidden states. The term is
+    least where the classifier cannot tell.
+    """
 
     def __init__(self, source: Examples, target: Examples, weight: float) -> None:
-        self._sides, self._weight = (source, target), weight
-        self._classifier: Tensor | None = None
+        self._source = source
+        self._target = target
+        self._weight = weight
+        self._classifier: Tensor | None = None  # `[member, width + 1, 1]`, made once the states' shape is known
 
-    def __call__(self, network: Network, random: np.random.Generator) -> Tensor:
-        device, count = network.head.bias.device, LISTS * LIST_LENGTH // 4
-        batches = (batch_of(side.arrays, random.integers(len(side.fold), size=count), device) for side in self._sides)
-        states = torch.cat([network.hidden(batch) for batch in batches], 1)
-        states = nn.functional.pad(nn.functional.layer_norm(states, states.shape[-1:]), (0, 1), value=1)
-        sides = torch.arange(2 * count, device=device).ge(count).float().expand(states.shape[:2])[..., None]
+    def __call__(self, network: Ensemble, random: np.random.Generator) -> Tensor:
+        states = torch.cat([_hidden_states(network, side, random) for side in (self._source, self._target)], 1)
+        states = nn.functional.layer_norm(states, states.shape[-1:])
+        states = nn.functional.pad(states, (0, 1), value=1)  # for the classifier's bias
         if self._classifier is None:
             self._classifier = states.new_zeros(len(states), states.shape[-1], 1)
+
         with torch.no_grad():  # a step of logistic regression
-            self._classifier -= 0.1 * states.mT @ ((states @ self._classifier).sigmoid() - sides) / count
-        guesses = states @ self._classifier
-        return self._weight * nn.functional.binary_cross_entropy_with_logits(guesses, torch.full_like(guesses, 0.5))
+            is_target = torch.arange(2 * ADVERSARY_PROGRAMS, device=network.device) >= ADVERSARY_PROGRAMS
+            residuals = (states @ self._classifier).sigmoid() - is_target.float()[:, None]
+            self._classifier -= ADVERSARY_LEARNING_RATE * states.mT @ residuals / ADVERSARY_PROGRAMS
+        logits = states @ self._classifier
+        return self._weight * nn.functional.binary_cross_entropy_with_logits(logits, torch.full_like(logits, 0.5))
+
+
+def _hidden_states(network: Ensemble, examples: Examples, random: np.random.Generator) -> Tensor:
+    rows = random.integers(len(examples), size=ADVERSARY_PROGRAMS)
+    return network.hidden(batch_of(examples.arrays, rows, network.device))

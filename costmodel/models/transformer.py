@@ -1,54 +1,57 @@
-"""A transformer over a schedule's tokens."""
+"""The transformer: a neural model that also reads a schedule as a sequence of tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import torch
 from torch import Tensor, nn
 
+from costmodel.models.encoder import Batch, EncoderModule
+from costmodel.models.errors import ModelError, require_counts
 from costmodel.models.features import Lowered
-from costmodel.models.interface import ModelError
-from costmodel.models.layers import Batch, Encoder, ItemEmbedding
-from costmodel.models.neural import Mlp
+from costmodel.models.layers import ItemEmbedding
+from costmodel.models.neural import NeuralModel
 from costmodel.models.structure import FIRST_KIND, PADDING, TOKEN_SLOTS, Arrays, item_arrays, kind_vocabulary, tokens
 
-POSITIONS = 64  # later tokens share the last
+MAX_POSITIONS = 64  # later tokens share the last position's embedding
 
 
-@dataclass(eq=False)
-class Transformer(Mlp):
-    kind = "transformer"
+@dataclass(frozen=True, kw_only=True)
+class TokenEncoder:
+    """Reads a token for each knob or step, and for each loop."""
+
     token_width: int = 32
     layers: int = 2
     heads: int = 2
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        require_counts(**asdict(self))
         if self.token_width % self.heads:
             raise ModelError(f"token_width ({self.token_width}) must be a multiple of heads ({self.heads})")
 
-    def _encoder(self) -> Encoder:
-        return TokenEncoder(FIRST_KIND + len(self._kinds), self.token_width, self.layers, self.heads)
-
-    def _find_kinds(self, lowered: Sequence[Lowered]) -> list[str]:
+    def find_kinds(self, lowered: Sequence[Lowered]) -> list[str]:
         return kind_vocabulary(lowered, tokens)
 
-    def _encode(self, lowered: Lowered) -> Arrays:
-        return super()._encode(lowered) | item_arrays(lowered, tokens, self._kinds, TOKEN_SLOTS)
+    def arrays(self, lowered: Lowered, kinds: Sequence[str]) -> Arrays:
+        return item_arrays(lowered, tokens, kinds, TOKEN_SLOTS)
+
+    def module(self, kinds: Sequence[str]) -> EncoderModule:
+        return TokenModule(FIRST_KIND + len(kinds), self.token_width, self.layers, self.heads)
 
 
-class TokenEncoder(Encoder):
-    """The reading is the final state of an extra first token.
+class TokenModule(EncoderModule):
+    """Outputs the final state of a summary token, which is put before the program's own.
 
-    The task's features join only above it: all members share it, so it would carry their validation tasks to them.
+    The task's features join only above it. All members share it, so it would carry their validation tasks to them.
     """
 
     def __init__(self, kinds: int, width: int, layers: int, heads: int) -> None:
         super().__init__()
         self.width = width
-        self.embed, self.summary = ItemEmbedding(kinds, TOKEN_SLOTS, width), nn.Parameter(torch.zeros(1, 1, width))
-        self.position = nn.Parameter(torch.zeros(POSITIONS, width))
-        self.layers = nn.ModuleList(Attention(width, heads) for _ in range(layers))
+        self.embed = ItemEmbedding(kinds, TOKEN_SLOTS, width)
+        self.summary = nn.Parameter(torch.zeros(1, 1, width))
+        self.position = nn.Parameter(torch.zeros(MAX_POSITIONS, width))
+        self.layers = nn.ModuleList(TransformerLayer(width, heads) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
 
     def calibrate(self, batch: Batch) -> None:
@@ -56,33 +59,49 @@ class TokenEncoder(Encoder):
 
     def forward(self, batch: Batch) -> Tensor:
         kinds = batch["kinds"]
-        places = torch.arange(kinds.shape[1], device=kinds.device).clamp(max=POSITIONS - 1)
-        states = torch.cat(
-            [self.summary.expand(len(kinds), -1, -1), self.embed(kinds, batch["values"]) + self.position[places]], 1
-        )
+        programs, length = kinds.shape
+        positions = torch.arange(length, device=kinds.device).clamp(max=MAX_POSITIONS - 1)
+        embedded = self.embed(kinds, batch["values"]) + self.position[positions]
+        states = torch.cat([self.summary.expand(programs, -1, -1), embedded], 1)
         present = nn.functional.pad(kinds != PADDING, (1, 0), value=True)
-        for depth, layer in enumerate(self.layers, 1):
-            states = layer(states, present, 1 if depth == len(self.layers) else states.shape[1])
-        return self.norm(states[:, 0])
+
+        *inner_layers, last_layer = self.layers
+        for layer in inner_layers:
+            states = layer(states, present, queries=1 + length)
+        summary = last_layer(states, present, queries=1)  # no other token is read, which makes this layer nearly free
+        return self.norm(summary[:, 0])
 
 
-class Attention(nn.Module):
-    """A pre-norm layer that updates only the first `kept` tokens, which makes the last layer nearly free."""
+class TransformerLayer(nn.Module):
+    """A pre-norm layer of self-attention and a feed-forward network."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads, self.norm = heads, nn.LayerNorm(width)
-        self.query, self.key, self.value, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
+        self.heads = heads
+        self.norm = nn.LayerNorm(width)
+        self.query = nn.Linear(width, width, bias=False)
+        self.key = nn.Linear(width, width, bias=False)
+        self.value = nn.Linear(width, width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
         self.feed = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width)
         )
 
-    def forward(self, states: Tensor, present: Tensor, kept: int) -> Tensor:
-        normal = self.norm(states)
-        query, key, value = (
-            part.unflatten(2, (self.heads, -1)).transpose(1, 2)
-            for part in (self.query(normal[:, :kept]), self.key(normal), self.value(normal))
-        )
-        mixed = nn.functional.scaled_dot_product_attention(query, key, value, present[:, None, None])
-        states = states[:, :kept] + self.out(mixed.transpose(1, 2).flatten(2))
+    def forward(self, states: Tensor, present: Tensor, queries: int) -> Tensor:
+        """Returns the new states of the first `queries` tokens, which attend to all that are `present`."""
+        normalised = self.norm(states)
+        query = self._split_heads(self.query(normalised[:, :queries]))
+        key = self._split_heads(self.key(normalised))
+        value = self._split_heads(self.value(normalised))
+        attended = nn.functional.scaled_dot_product_attention(query, key, value, present[:, None, None])
+        states = states[:, :queries] + self.out(attended.transpose(1, 2).flatten(2))
         return states + self.feed(states)
+
+    def _split_heads(self, states: Tensor) -> Tensor:
+        """From `[program, token, width]` to `[program, head, token, width / heads]`."""
+        return states.unflatten(2, (self.heads, -1)).transpose(1, 2)
+
+
+class Transformer(NeuralModel):
+    kind = "transformer"
+    encoder_class = TokenEncoder

@@ -1,5 +1,4 @@
 import json
-from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -8,9 +7,9 @@ import yaml
 
 import costmodel
 from costmodel.data.groups import Group, load_groups
-from costmodel.models.examples import loss
 from costmodel.models.features import Lowered
 from costmodel.models.metrics import Scored, summarise
+from costmodel.models.objective import loss
 from costmodel.models.registry import CLASSES, load_model, model_class
 from costmodel.models.structure import NESTS, READS, WRITES, edge_arrays, nodes
 from costmodel.programs import catalog
@@ -77,9 +76,9 @@ def test_predictions_stay_finite_far_from_the_data(kind, name, cpu):
 @pytest.mark.parametrize(("kind", "part"), [("transformer", "values"), ("gnn", "values"), ("gnn", "edge_values")])
 def test_the_neural_models_read_their_structure(kind, part, groups, monkeypatch):
     model, group = load_model(kind, "cuda"), groups[0]
-    before, encode = model.predict(group.task, group.device, group.schedules), model._encode
+    before, encode = model.predict(group.task, group.device, group.schedules), model.encode
     monkeypatch.setattr(
-        model, "_encode", lambda lowered: (arrays := encode(lowered)) | {part: arrays[part][::-1].copy()}
+        model, "encode", lambda lowered: (arrays := encode(lowered)) | {part: arrays[part][::-1].copy()}
     )
     assert np.abs(model.predict(group.task, group.device, group.schedules) / before - 1).max() > 1e-4
 
@@ -133,5 +132,5 @@ def test_a_damaged_or_later_model_is_refused(kind, tmp_path):
 def test_the_command_line_has_the_librarys_defaults(kind):
     assert yaml.safe_load((ROOT / f"conf/train/model/{kind}.yaml").read_text()) == {
         "kind": kind,
-        **asdict(model_class(kind)()),
+        **model_class(kind)().settings,
     }

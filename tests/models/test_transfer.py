@@ -4,10 +4,10 @@ import torch
 
 import costmodel
 from costmodel.data.groups import load_groups
-from costmodel.models.examples import batch_of
+from costmodel.models.ensemble import batch_of
 from costmodel.models.interface import Run, fit_model
 from costmodel.models.metrics import Scored, summarise
-from costmodel.models.muon import Optimiser
+from costmodel.models.muon import Muon
 from costmodel.models.registry import load_model, model_class
 from costmodel.models.transfer import Transfer
 from costmodel.sampling import first_to_measure
@@ -61,7 +61,7 @@ def test_a_gpu_model_takes_on_a_cpus_features_without_changing_and_then_learns_t
 def test_only_weights_with_a_ticket_take_steps_and_the_others_decay():
     layer = torch.nn.Linear(4, 1, bias=False)
     layer.weight.data, layer.weight.grad = torch.tensor([[1.0, 4, 2, -8]]), torch.tensor([[9.0, 1, 1, 1]])
-    optimiser = Optimiser(layer)
+    optimiser = Muon(layer)
     optimiser.choose_tickets(0.5)
     optimiser.step(1, rate=1.0, decay=0.25)
     np.testing.assert_allclose(layer.weight.data[0], [0.7, 3, 1.5, -8.3], rtol=1e-5)

@@ -11,6 +11,7 @@ from costmodel.data.groups import load_groups
 from costmodel.models.interface import Run, fit_model
 from costmodel.models.metrics import Scored, summarise
 from costmodel.models.novelty import doubts
+from costmodel.models.objective import Objective
 from costmodel.models.registry import load_model, model_class
 from costmodel.programs import catalog
 from tests.support import A100, H100
@@ -29,9 +30,9 @@ def test_intervals_hold_most_programs_of_unseen_tasks(groups, kind, settings):
 
 
 def test_a_member_never_learns_from_its_fold(groups):
-    model, examples = model_class("mlp")().widened(groups[:8], Run())
+    model, examples = load_model("mlp").widened(groups[:8], Run())
     torch.nn.init.normal_(model.network.head.weight)
-    examples.error(model.network, examples.bounds[0] + np.arange(16)[None]).backward()
+    Objective(model.network, examples)(examples.bounds[0] + np.arange(16)[None]).backward()
     learned = model.network.entry.weight.grad.flatten(1).any(1)
     assert learned.tolist() == [member != examples.fold[0] for member in range(4)]
 

@@ -9,7 +9,6 @@ import numpy as np
 from collectors.device import Device
 from costmodel.data.groups import Group
 from costmodel.kernels.schedule import Schedule
-from costmodel.models.examples import infer
 from costmodel.models.interface import CostModel, Run
 from costmodel.models.trainer import optimise
 from costmodel.models.transfer import Transfer, recentre, require_neural
@@ -74,4 +73,4 @@ class AdaptingSearch(RankedSearch):
         examples = self._model.examples([replace(self._space.only(tried), latency_us=latencies)])
         recentre(network, examples)
         optimise(network, examples, self._transfer.recipe(1, STEPS), Run(seed))
-        self._prior = self._encoded.log_estimate + infer(network, self._encoded.arrays).mean(0)
+        self._prior = self._encoded.log_estimate + network.infer(self._encoded.arrays).mean(0)

@@ -1,0 +1,55 @@
+"""What the neural models minimise: the error in log latency, and a listwise ranking loss."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from costmodel.models.ensemble import Ensemble, batch_of
+from costmodel.models.examples import Examples
+from costmodel.models.validation import FOLDS
+
+TEMPERATURE = 0.1  # of the ranking loss's softmax, in log time
+RANKING_WEIGHT = 0.1  # against 1 for the latency term
+QUADRATIC_BELOW = 0.02  # the error in log time under which the latency term is quadratic, and not linear
+MASKED_LOGIT = -1e4  # finite, since a list may be masked as a whole
+
+
+class Objective:
+    """A network's loss on lists of examples."""
+
+    def __init__(self, network: Ensemble, examples: Examples) -> None:
+        self._network = network
+        self._examples = examples
+
+    def __call__(self, lists: np.ndarray, *, held_out: bool = False) -> Tensor:
+        """The loss of each member on the programs that it learns from, or with `held_out` on its own fold."""
+        examples = self._examples
+        device = self._network.device
+        measured = torch.as_tensor(examples.log_latency[lists], dtype=torch.float32, device=device)
+        estimate = torch.as_tensor(examples.log_estimate[lists], dtype=torch.float32, device=device)
+        corrections = self._network(batch_of(examples.arrays, lists.ravel(), device))
+        predicted = corrections.view(FOLDS, *lists.shape) + estimate
+        in_own_fold = torch.as_tensor(examples.fold[lists] == np.arange(FOLDS)[:, None, None], device=device)
+        counted = in_own_fold if held_out else ~in_own_fold
+        return loss(predicted, measured.expand_as(predicted), counted)
+
+
+def loss(predicted: Tensor, measured: Tensor, counted: Tensor) -> Tensor:
+    """The loss over the `counted` programs. Times are logarithms, and each list lies along the last axis.
+
+    The ranking term is the KL divergence between softmaxes over each list, so it looks mostly at the fast end. It is
+    least where the predictions are right up to a constant, so it never pulls against the latency term, which fixes
+    that constant.
+    """
+    wanted = _log_chance_of_being_fastest(measured, counted)
+    given = _log_chance_of_being_fastest(predicted, counted)
+    lists = counted.any(-1).sum().clamp(min=1)
+    ranking_term = (wanted.exp() * (wanted - given)).sum() / lists
+
+    errors = torch.nn.functional.smooth_l1_loss(predicted, measured, reduction="none", beta=QUADRATIC_BELOW)
+    latency_term = (errors * counted).sum() / counted.sum().clamp(min=1)
+    return RANKING_WEIGHT * ranking_term + latency_term
+
+
+def _log_chance_of_being_fastest(log_times: Tensor, counted: Tensor) -> Tensor:
+    return torch.log_softmax(torch.where(counted, -log_times / TEMPERATURE, MASKED_LOGIT), -1)

@@ -1,0 +1,47 @@
+"""The folder that a model is saved as: its weights, and `model.json`, which describes them."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from collectors.files import write_text
+from costmodel.models.errors import ModelError
+from costmodel.models.provenance import Provenance
+
+FORMAT = 1
+DESCRIPTION_FILE = "model.json"
+
+State = dict[str, Any]  # what a model needs besides its weights, as JSON
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """The contents of `model.json`."""
+
+    kind: str  # one of ours, or the import path of a user's class
+    provenance: Provenance
+    state: State
+
+
+def has_model(folder: Path) -> bool:
+    return (folder / DESCRIPTION_FILE).is_file()
+
+
+def read_description(folder: Path) -> Description:
+    try:
+        stored = json.loads((folder / DESCRIPTION_FILE).read_bytes())
+        if stored["format"] != FORMAT:
+            raise ModelError(f"it has format {stored['format']}, and this release reads {FORMAT}; upgrade costmodel")
+        provenance = Provenance(**stored["provenance"])
+        return Description(kind=str(stored["kind"]), provenance=provenance, state=stored["state"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ModelError(f"cannot read the model in {folder}: {error}") from None
+
+
+def write_model(folder: Path, kind: str, provenance: Provenance, save_weights: Callable[[Path], State]) -> None:
+    """Writes the weights and then the description, so that a folder which has a description is whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    description = Description(kind=kind, provenance=provenance, state=save_weights(folder))
+    write_text(folder / DESCRIPTION_FILE, json.dumps({"format": FORMAT, **asdict(description)}) + "\n")
