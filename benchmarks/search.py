@@ -14,8 +14,9 @@ from costmodel.data.splits import split_tasks
 from costmodel.models.experiments import train
 from costmodel.models.metrics import Scored, top_k
 from costmodel.models.transformer import Transformer
+from costmodel.search.budget import Budget
 from costmodel.search.config import SearchConfig
-from costmodel.search.loop import Budget, TaskSearch, run_search
+from costmodel.search.loop import TaskSearch, run_search
 from costmodel.search.strategies.knobs import KnobSearch
 
 TRIALS, SHOWN = 32, (1, 5, 16, 32)

@@ -12,14 +12,14 @@ from costmodel.backends.cuda.grid import Grid
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.data.groups import Group, load_groups
 from costmodel.models.metrics import Scored
-from costmodel.search.shapes import Problem, ShapeMemory
+from costmodel.search.shapes import Problem, ShapeSearch
 from costmodel.tasks.operators import Linear
 
 TRIALS, GOAL = 16, 0.95
 SEEN = [-1, 0, 3, 15, 31, 99]
 
 
-def speeds(memory: ShapeMemory, group: Group, seed: int) -> np.ndarray:
+def speeds(memory: ShapeSearch, group: Group, seed: int) -> np.ndarray:
     """The best so far after each trial, as a share of the best there is."""
     times = dict(zip(group.schedules, map(float, group.latency_us), strict=True))
     blocks = {schedule: Grid.of(group.task, schedule).tiles * schedule["splits"] for schedule in times}
@@ -36,12 +36,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache, progress_bars() as progress:
         os.environ["COSTMODEL_CACHE"] = cache
         for order in range(orders):
-            memory = ShapeMemory(order)
+            memory = ShapeSearch(order)
             for seen, at in enumerate(np.random.default_rng(order).permutation(len(groups))):
                 group = groups[at]
                 runs = [(seen, speeds(memory, group, order))] if seen else []
                 # Every shape is also searched as if it were the first.
-                runs += [(0, speeds(ShapeMemory(uuid.uuid4().hex) if seen else memory, group, order))]
+                runs += [(0, speeds(ShapeSearch(uuid.uuid4().hex) if seen else memory, group, order))]
                 for earlier, curve in runs:
                     level = curve[7]
                     at_random = (len(group.schedules) + 1) / (

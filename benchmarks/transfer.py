@@ -25,9 +25,9 @@ from costmodel.models.metrics import Scored, summarise, top_k
 from costmodel.models.registry import load_model, model_class
 from costmodel.models.transfer import Transfer
 from costmodel.sampling import first_to_measure
+from costmodel.search.budget import Budget
 from costmodel.search.config import SearchConfig
-from costmodel.search.loop import Budget
-from costmodel.search.tuning import Tuner
+from costmodel.search.tuner import Tuner
 
 SEEDS, TRIALS = range(5), 32
 SETTINGS = {"trees": {}, "mlp": {"epochs": 6}, "transformer": {"epochs": 6}, "gnn": {"epochs": 6}}

@@ -21,10 +21,10 @@ from costmodel.backends.cpu.isas import ISAS
 from costmodel.backends.cuda.costs import tensor_flops
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.plots import plot_speed_ups
+from costmodel.search.budget import Budget
 from costmodel.search.config import SearchConfig
-from costmodel.search.loop import Budget
 from costmodel.search.runners import LiveRunner
-from costmodel.search.tuning import Tuner
+from costmodel.search.tuner import Tuner
 from costmodel.vendor import OURS, in_turns, speed_up
 
 TRIALS = {"cpu": 32, "cuda": 16}

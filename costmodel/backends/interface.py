@@ -56,10 +56,14 @@ class Backend(Protocol):
     nest_family: str  # runs any loop nest
     space_rules: tuple[Rule, ...]  # for the constrained space of a GEMM
     shipped_models: str  # their folder in datasets/models
+    # The models in that folder that answer by default. The first that has seen a task's families and dtype does.
+    default_models: tuple[str, ...]
     # A network's GEMM stays with PyTorch unless ours takes at most this many times as long.
     library_time_ratio: float
     # Whether every operator of a network is timed against PyTorch's, and not the GEMMs alone.
     compares_every_operator: bool
+    min_compared_us: float  # a kernel of ours that is quicker stays ours: a call into PyTorch would cost as much
+    calls_per_timing: int  # when a kernel is timed in this process
     replay_sizing: ReplaySizing
     task_sizing: TaskSizing
     host_costs: HostCosts

@@ -17,10 +17,10 @@ from costmodel.models.experiments import train
 from costmodel.models.transformer import Transformer
 from costmodel.programs import catalog
 from costmodel.sampling import SampledTask
+from costmodel.search.budget import Budget
 from costmodel.search.config import SearchConfig
-from costmodel.search.loop import Budget
 from costmodel.search.runners import LiveRunner
-from costmodel.search.tuning import Tuner
+from costmodel.search.tuner import Tuner
 from costmodel.tasks.networks import network_tasks
 from costmodel.vendor import compare, speed_up
 

@@ -1,10 +1,11 @@
 """The tasks that `task=`, `expression=`, `network=`, `module=`, `tasks=` and `kernel=` ask for."""
 
 import runpy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from collectors.device import Device
 from collectors.errors import UserError
 from costmodel.cli.options import Options, whole
 from costmodel.programs.custom import CustomKernel, CustomTask
@@ -16,20 +17,26 @@ from costmodel.tasks.operators import Operator, Task
 from costmodel.tasks.tables import read_task_list
 
 
-def selected_tasks(options: Options) -> list[tuple[Task, str | None]]:
-    """Each task with the network that it was listed under."""
+def selected_tasks(options: Options, compiled_for: Device | None = None) -> list[tuple[Task, str | None]]:
+    """Each task, with the network that it was listed under.
+
+    A `module=` gives its layers, or with `compiled_for` the fused kernels that torch.compile runs on that device.
+    """
     if not any(map(options.given, ("task", "expression", "network", "module", "tasks", "kernel"))):
         raise UserError(
             "say what to work on, with task=NAME, expression=TEXT, network=NAME, module=FILE.py, "
             "tasks=FILE.csv or kernel=FILE.py"
         )
     dtype = names.dtype_name(options.text("dtype")) if options.given("dtype") else None
-    return [
-        (t.with_dtype(t.dtype or dtype) if isinstance(t, Operator) else t, network) for t, network in _listed(options)
-    ]
+    selected = []
+    for task, network in _listed(options, dtype, compiled_for):
+        if isinstance(task, Operator) and not task.dtype:
+            task = task.with_dtype(dtype)
+        selected.append((task, network))
+    return selected
 
 
-def _listed(options: Options) -> Iterator[tuple[Task, str | None]]:
+def _listed(options: Options, dtype: str | None, compiled_for: Device | None) -> Iterator[tuple[Task, str | None]]:
     if options.given("task"):
         yield from ((names.task(name), None) for name in options.items("task"))
     if options.given("expression"):
@@ -42,10 +49,8 @@ def _listed(options: Options) -> Iterator[tuple[Task, str | None]]:
     elif options.given("batch"):
         raise UserError("batch= applies only to network=")
     if options.given("module"):
-        from costmodel.graphs.modules import extract_tasks
-
-        counts = extract_tasks(*user_module(path := options.path("module")))
-        yield from ((task, path.stem.lower()) for task in counts.elements())
+        path = options.path("module")
+        yield from ((task, path.stem.lower()) for task in _module_tasks(path, dtype, compiled_for))
     if options.given("tasks"):
         for listed in read_task_list(options.path("tasks")):
             try:
@@ -54,6 +59,18 @@ def _listed(options: Options) -> Iterator[tuple[Task, str | None]]:
                 raise TaskError(f"{listed.place}: {error}") from None
     if options.given("kernel"):
         yield from ((task, None) for task in _custom_tasks(options.path("kernel")))
+
+
+def _module_tasks(path: Path, dtype: str | None, compiled_for: Device | None) -> Iterable[Operator]:
+    """Each task as often as it runs."""
+    # Imported here, since they load torch.
+    from costmodel.graphs.compiling import fused_tasks
+    from costmodel.graphs.modules import extract_tasks, module_graph
+
+    module, inputs = user_module(path)
+    if compiled_for is None:
+        return extract_tasks(module, inputs).elements()
+    return fused_tasks(module_graph(module, inputs, None), compiled_for, dtype)
 
 
 def user_module(path: Path) -> tuple[Any, Any]:

@@ -12,11 +12,11 @@ from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
 from costmodel.cli.plots import plot_search
 from costmodel.cli.selection import selected_tasks
+from costmodel.search.budget import Budget
 from costmodel.search.config import SEARCHES, SPACES, SearchConfig
-from costmodel.search.loop import Budget
 from costmodel.search.result import TuneResult
 from costmodel.search.runners import Runner, open_runner, task_on
-from costmodel.search.tuning import Tuner
+from costmodel.search.tuner import Tuner
 from costmodel.tasks.operators import Operator, Task
 
 
@@ -30,10 +30,12 @@ def tune_and_save(options: Options) -> list[Path]:
     dataset = options.dataset() if options.given("dataset") else None
     # A replay may name a task that another tool recorded.
     listed: list[Task | str] = [*map(str, options.items("task"))] if dataset and options.given("task") else []
-    listed = listed or [task for task, _ in selected_tasks(options)]
     folders: list[Path] = []
     out, rows = options.own_output(), []
     with open_runner(options.text("device"), options.settings(), dataset) as runner, progress_bars() as progress:
+        # Records have a module's layers. On a live device, what counts is the kernels that torch.compile will run.
+        compiled_for = None if runner.replayed else runner.device
+        listed = listed or [task for task, _ in selected_tasks(options, compiled_for)]
         counts = Counter(task_on(runner, task) for task in listed)
         several_dtypes = len({task.dtype for task in counts}) > 1
         for result in _results(options, counts, runner, progress):

@@ -9,19 +9,20 @@ import numpy as np
 
 from collectors.builder import Builder, Executable
 from collectors.device import Device
-from collectors.measurement import Status
 from collectors.program import Source
 from collectors.targets import find_targets
 from costmodel.data.groups import load_groups
 from costmodel.dispatch.portfolio import choose_portfolio
 from costmodel.kernels.arrays import library_of
 from costmodel.kernels.schedule import Schedule
-from costmodel.models.registry import ModelLike, load_model, usual_model
+from costmodel.models.registry import ModelLike
 from costmodel.programs import catalog
 from costmodel.programs.callable import Kernel
-from costmodel.programs.errors import TuningError
-from costmodel.search.loop import FIRST_ATTEMPTS
+from costmodel.search.budget import Budget
+from costmodel.search.loop import TaskSearch, choose_winner, run_search
+from costmodel.search.ranking import rank
 from costmodel.search.runners import open_runner
+from costmodel.search.strategies.ranked import RankedSearch
 from costmodel.tasks import names
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator
@@ -30,7 +31,21 @@ REMEMBERED_SHAPES = 1024
 
 
 class DynamicKernel:
-    """Call it with `x` and `w` of any shapes. Only a binary's first use compiles, checks or measures anything."""
+    """A linear layer or a convolution that takes `x` and `w` of any shapes.
+
+    For each new shape the cost model picks among a few binaries. Only a binary's first use compiles and checks it.
+
+    Args:
+        operator: linear, for `x[M,K]` and `w[N,K]`; or conv2d, for `x[B,H,W,C]` and `w[O,F,F,C]`.
+        stride: Of a convolution.
+        padding: Of a convolution. By default it is half the filter's size, rounded down.
+        device: A device of this host, as in `tune`.
+        model: The cost model, as in `tune`.
+
+    Example:
+        >>> linear = costmodel.DynamicKernel("linear")
+        >>> y = linear(x, w)
+    """
 
     def __init__(
         self,
@@ -43,35 +58,39 @@ class DynamicKernel:
     ) -> None:
         if operator not in ("linear", "conv2d"):
             raise TaskError(f"unknown operator {operator!r}; use linear or conv2d")
-        self._operator, self._window = operator, f"s{stride}" + ("" if padding is None else f"p{padding}")
-        self._device, self._target = device, find_targets(device)[0]
-        self._model = usual_model(self._target.device) if model is None else model
+        self._operator = operator
+        self._window = f"s{stride}" if padding is None else f"s{stride}p{padding}"
+        self._device_name = device
+        self._target = find_targets(device)[0]
+        self._model = model
         self._checked: set[tuple[Source, ...]] = set()
         self._builder = Builder()
-        self._lock, self._kernel = threading.Lock(), lru_cache(REMEMBERED_SHAPES)(self._choose)
+        self._lock = threading.Lock()
+        self._kernel_for = lru_cache(REMEMBERED_SHAPES)(self._choose)
 
     def __call__(self, x: Any, w: Any) -> Any:
         if library_of(x) is None or library_of(w) is None:
             raise TypeError(f"{self._operator} takes NumPy, torch or CuPy arrays")
-        return self._kernel(x.shape, w.shape, x.dtype)(x, w)
+        return self._kernel_for(x.shape, w.shape, x.dtype)(x, w)
 
     def _choose(self, x: Sequence[int], w: Sequence[int], dtype: Any) -> Kernel:
         device = self._target.device
         task = catalog.on_device(self._task(x, w, dtype), device)
-        schedules = within_portfolio(catalog.space(task, device), device)
-        predicted_us = load_model(self._model, device.kind).predict(task, device, schedules)
+        ranked = rank(task, device, self._model, within_portfolio(catalog.space(task, device), device)).schedules
         with self._lock:
-            for at in np.argsort(predicted_us)[:FIRST_ATTEMPTS]:
-                program = catalog.program(task, schedules[at], device)
-                if program.sources not in self._checked:
-                    with open_runner(self._device) as runner:
-                        if runner.measure(task, [schedules[at]])[0].status is not Status.OK:
-                            continue
-                    self._checked.add(program.sources)
-                (executable,) = self._builder.link([program])
-                assert isinstance(executable, Executable)
-                return Kernel(task.name, catalog.parameters(task), executable, self._target)
-        raise TuningError(f"none of the first {FIRST_ATTEMPTS} programs of {task.name} works on {device.name}")
+            program = catalog.program(task, ranked[0], device)
+            if program.sources not in self._checked:
+                program = catalog.program(task, self._first_that_works(task, ranked), device)
+                self._checked.add(program.sources)
+            (executable,) = self._builder.link([program])
+            assert isinstance(executable, Executable)
+            return Kernel(task.name, catalog.parameters(task), executable, self._target)
+
+    def _first_that_works(self, task: Operator, ranked: Sequence[Schedule]) -> Schedule:
+        search = TaskSearch(task, RankedSearch.in_order(ranked))
+        with open_runner(self._device_name) as runner:
+            run_search([search], runner, Budget(trials=0))
+            return choose_winner(task, search.history, runner).schedule
 
     def _task(self, x: Sequence[int], w: Sequence[int], dtype: Any) -> Operator:
         if self._operator == "linear" and len(x) == len(w) == 2 and x[1] == w[1]:

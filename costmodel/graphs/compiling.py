@@ -1,34 +1,34 @@
 """From a trace to something that runs."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from collectors.device import Target
+from collectors.builder import Executable
+from collectors.device import Device, Target
 from collectors.targets import find_targets
+from costmodel.backends.registry import BACKENDS, backend_of
 from costmodel.graphs import passes
-from costmodel.graphs.choosing import Chooser
+from costmodel.graphs.comparison import LibraryComparison
 from costmodel.graphs.execution import Built, Execution
-from costmodel.graphs.graph import Buffer, Graph, KernelNode, Node
-from costmodel.graphs.launching import time_us
+from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, Node
 from costmodel.graphs.passes.selector import selected_passes
+from costmodel.graphs.scratch_inputs import ScratchInputs
 from costmodel.graphs.tracing import Trace
 from costmodel.graphs.translation import call_key, translate
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.registry import ModelLike
-from costmodel.search.tuning import tune_network
+from costmodel.programs.errors import TuningError
+from costmodel.search.in_process import InProcessRunner
+from costmodel.search.network import NetworkScheduler
 from costmodel.tasks.expressions import dtype_name, formula_task
 from costmodel.tasks.operators import Operator
 
-DTYPES = {"cpu": (torch.float32,), "cuda": (torch.float32, torch.float16, torch.bfloat16)}
-# The library's bare product must beat our fused one by this much, since it also costs the fusion and the layout.
-LIBRARY_MARGIN = 0.8
-SHORTEST_COMPARED_US = 20
+DTYPES = {kind: tuple(getattr(torch, name) for name in backend.dtypes) for kind, backend in BACKENDS.items()}
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}  # of an output's largest value
 
 
@@ -53,8 +53,14 @@ def target_of(place: torch.device) -> Target:
     return find_targets(f"cpu:{threads}" if place.type == "cpu" else f"cuda:{place.index}")[0]
 
 
-def translated(trace: Trace, place: torch.device, kind: str, library: frozenset[str] = frozenset()) -> Graph:
-    return translate(trace.fresh(), lambda buffer: buffer.device == place and buffer.dtype in DTYPES[kind], library)
+def translated(trace: Trace, place: torch.device, kind: str, library: Collection[LibraryNode] = ()) -> Graph:
+    """A new graph, with a kernel node for each operation that we cover. Those in `library` stay with PyTorch."""
+    library_outputs = {buffer for node in library for buffer in node.writes}
+
+    def covers(buffer: Buffer) -> bool:
+        return buffer.device == place and buffer.dtype in DTYPES[kind] and buffer not in library_outputs
+
+    return translate(trace.fresh(), covers)
 
 
 def kernel_tasks(graph: Graph, dtype: str | None = None) -> dict[KernelNode, tuple[Operator, list[Buffer]]]:
@@ -68,22 +74,54 @@ def kernel_tasks(graph: Graph, dtype: str | None = None) -> dict[KernelNode, tup
     return tasks
 
 
+def fused_tasks(graph: Graph, device: Device, dtype: str | None = None) -> list[Operator]:
+    """Runs the passes that `compile_trace` runs by default, and returns the task of each kernel, in order.
+
+    Unless `dtype` is given, each has the dtype of its tensors, or the device's default if the device lacks that one.
+    """
+    tasks = [task for task, _ in kernel_tasks(passes.apply(graph, selected_passes(graph)), dtype).values()]
+    dtypes = backend_of(device).dtypes
+    return [task if dtype or task.dtype in dtypes else task.with_dtype(dtypes[0]) for task in tasks]
+
+
 def compile_trace(trace: Trace, place: torch.device, settings: Settings, target: Target | None = None) -> Compiled:
-    target, slower = target or target_of(place), frozenset[str]()
-    chooser, graph = Chooser(target, place, settings.model), translated(trace, place, target.device.kind)
+    """Runs the passes, chooses and builds each kernel, and hands back to PyTorch what measures faster there.
+
+    Handing an operation back changes the fusions and layouts around it, so the graph is then compiled again.
+    """
+    target = target or target_of(place)
+    runner = InProcessRunner(target, ScratchInputs(target, place).bind)
+    scheduler = NetworkScheduler(runner, settings.model, settings.trials)
+    comparison = LibraryComparison(trace, runner)
+    graph = translated(trace, place, target.device.kind)
     names = tuple(selected_passes(graph) if settings.passes is None else settings.passes)
+    library: set[LibraryNode] = set()
+    compares = settings.compare
     while True:
         tasks = kernel_tasks(passes.apply(graph, names))
-        counts = Counter(task for task, _ in tasks.values())
-        chosen = (
-            _searched(counts, target, settings) if settings.trials and counts else chooser.choose(counts, graph.tunes)
-        )
-        if slower or not settings.compare or not (slower := _slower_than_library(trace, tasks, chosen, chooser, place)):
+        schedules = scheduler.choose(Counter(task for task, _ in tasks.values()), timed=graph.tunes)
+        programs = _build(schedules, runner)
+        losers: set[LibraryNode] = set()
+        if compares:
+            for node, (task, _) in tasks.items():
+                losers.update(comparison.faster_in_library(node, task, programs[task]))
+        if losers <= library:
             break
-        graph = translated(trace, place, target.device.kind, slower)
-    programs = dict(zip(chosen, chooser.build(chosen.items()), strict=True))
+        library |= losers
+        graph = translated(trace, place, target.device.kind, library)
+        # Where only GEMMs are compared, each has now had its turn.
+        compares = backend_of(target.device).compares_every_operator
     built: dict[Node, Built] = {node: Built(task, inputs, programs[task]) for node, (task, inputs) in tasks.items()}
-    return Compiled(Execution(graph, built, target, place), graph, names, slower)
+    return Compiled(Execution(graph, built, target, place), graph, names, frozenset(map(call_key, library)))
+
+
+def _build(schedules: Mapping[Operator, Schedule], runner: InProcessRunner) -> dict[Operator, Executable]:
+    programs = {}
+    for task, built in zip(schedules, runner.build(schedules.items()), strict=True):
+        if not isinstance(built, Executable):
+            raise TuningError(f"a kernel does not build ({built.status}): {built.message}")
+        programs[task] = built
+    return programs
 
 
 def require_agreement(outputs: Sequence[Any], trace: Trace) -> None:
@@ -93,31 +131,3 @@ def require_agreement(outputs: Sequence[Any], trace: Trace) -> None:
             allowed = scale * TOLERANCE.get(wanted.dtype, TOLERANCE[torch.float32])
             if got.shape != wanted.shape or not torch.allclose(got, wanted, 0, allowed, equal_nan=True):
                 raise ArithmeticError(f"output {at} of our kernels differs from PyTorch's by more than {allowed:.3g}")
-
-
-def _searched(counts: Counter[Operator], target: Target, settings: Settings) -> dict[Operator, Schedule]:
-    device = f"cpu:{target.device.units}" if target.device.kind == "cpu" else f"cuda:{target.ordinal}"
-    results = tune_network(counts, settings.trials * len(counts), device=device, model=settings.model)
-    return {task: result.schedule for task, result in zip(counts, results, strict=True)}
-
-
-def _slower_than_library(
-    trace: Trace,
-    tasks: dict[KernelNode, tuple[Operator, list[Buffer]]],
-    chosen: dict[Operator, Schedule],
-    chooser: Chooser,
-    place: torch.device,
-) -> frozenset[str]:
-    """Products alone are compared. One timing each settles most, and a close one is repeated."""
-    slower: set[str] = set()
-    for task, node in {task: node for node, (task, _) in tasks.items() if node.flops}.items():
-        products = [origin for origin in node.origins if origin.flops]
-        calls = [partial(origin.function, *trace.given[origin][0], **trace.given[origin][1]) for origin in products]
-        timer, ours_us, library_us = chooser.timer(task, chosen[task]), float("inf"), float("inf")
-        for _ in range(4):
-            ours_us, library_us = min(ours_us, timer()), min(library_us, sum(time_us(call, place) for call in calls))
-            if ours_us < max(SHORTEST_COMPARED_US, library_us / LIBRARY_MARGIN):
-                break
-        else:
-            slower.update(map(call_key, products))
-    return frozenset(slower)

@@ -1,6 +1,5 @@
 """Runs built programs on torch tensors, without the checks that a user's call gets."""
 
-import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
@@ -12,7 +11,6 @@ from collectors.program import Scratch
 from costmodel.backends.registry import backend_of
 
 MAX_BINDINGS = 16  # allocators hand out the same addresses again and again
-GPU_LAUNCHES = 20  # in one timing
 
 Launch = Callable[..., None]  # of the buffers' addresses
 
@@ -51,15 +49,3 @@ class Workspace:
 def current_stream(place: torch.device) -> int:
     # As Triton asks for it: the public call builds a Stream object, which takes microseconds.
     return torch._C._cuda_getCurrentRawStream(place.index) if place.type == "cuda" else 0
-
-
-def time_us(call: Callable[[], object], place: torch.device) -> float:
-    """Only to choose between kernels while compiling. It is never stored as a record."""
-    launches = GPU_LAUNCHES if place.type == "cuda" else 1
-    wait = torch.cuda.synchronize if place.type == "cuda" else lambda _: None
-    wait(place)
-    start = time.perf_counter()
-    for _ in range(launches):
-        call()
-    wait(place)
-    return 1e6 * (time.perf_counter() - start) / launches

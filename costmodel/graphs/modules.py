@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_leaves
 
 from collectors.device import Device
 from costmodel.graphs import passes
-from costmodel.graphs.choosing import ranking
 from costmodel.graphs.compiling import kernel_tasks, translated
 from costmodel.graphs.graph import Graph, KernelNode, LibraryNode, Node
 from costmodel.graphs.operator_names import operator_name
@@ -20,6 +19,7 @@ from costmodel.graphs.passes.selector import selected_passes
 from costmodel.graphs.tracing import Trace, trace
 from costmodel.models.registry import ModelLike, known_device
 from costmodel.programs import catalog
+from costmodel.search.ranking import rank_quickly
 from costmodel.tasks import names
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator
@@ -71,7 +71,7 @@ def predict_latency(
     passes.apply(graph, selected_passes(graph))
     wanted = names.dtype_name(dtype) or catalog.default_dtype(described)
     tasks = {node: catalog.on_device(task, described) for node, (task, _) in kernel_tasks(graph, wanted).items()}
-    times_us = {task: ranking(task, described, model).predicted_us[0] for task in set(tasks.values())}
+    times_us = {task: rank_quickly(task, described, model).predicted_us[0] for task in set(tasks.values())}
     touched = sum(sum(task.tensor_bytes) for task in tasks.values())
     call_us = {source: np.interp(touched, (0, EVICTING_BYTES), us) for source, us in CALL_US[described.kind].items()}
     rows = [

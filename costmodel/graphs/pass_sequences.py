@@ -20,8 +20,9 @@ import torch
 
 from collectors.files import digest, locked, replacing
 from collectors.progress import Progress, silent
+from costmodel.backends.registry import backend_of
+from costmodel.backends.timing import HostTimer
 from costmodel.graphs.compiling import Settings, compile_trace, require_agreement, target_of, translated
-from costmodel.graphs.launching import time_us
 from costmodel.graphs.modules import module_trace
 from costmodel.graphs.passes import PASSES
 from costmodel.graphs.passes.selector import FORMAT, FORMAT_KEY
@@ -62,9 +63,11 @@ def measure_sequences(
                 seconds.append(time.perf_counter() - start)
             calls.append(partial(execution, arguments))
             progress(network, len(calls), len(sequences))
-        rounds = int(np.clip(TIMING_S * 1e6 / time_us(calls[0], place), 5, 40))
+        backend = backend_of(target.device)
+        samplers = [HostTimer(backend.synchronize).sampler([call] * backend.calls_per_timing) for call in calls]
+        rounds = int(np.clip(TIMING_S * 1e6 / samplers[0](), 5, 40))
         # The first of each turn's two calls brings its own weights back into cache.
-        turns = [[(call(), time_us(call, place))[1] for call in calls] for _ in range(rounds)]
+        turns = [[(sample(), sample())[1] for sample in samplers] for _ in range(rounds)]
     runs_us = list(map(list, zip(*turns, strict=True)))
     return pd.DataFrame(
         {

@@ -1,6 +1,7 @@
 """A strategy for Kernel Tuner: `tune_kernel(..., strategy=Strategy(), strategy_options={"max_fevals": 50})`."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +10,22 @@ from kernel_tuner.strategies.common import CostFunc, get_options
 from kernel_tuner.util import StopCriterionReached
 
 from costmodel.kernels.schedule import Schedule, as_knob
+from costmodel.search.budget import Budget
+from costmodel.search.in_process import CallbackRunner
+from costmodel.search.loop import TaskSearch, run_search
 from costmodel.search.strategies.knobs import KnobSearch
+from costmodel.tasks.operators import RecordedTask
 
 __all__ = ["Strategy"]
 
-USUAL_TRIALS = 200  # if neither max_fevals nor time_limit is given
+DEFAULT_TRIALS = 200  # if neither max_fevals nor time_limit is given
+TRIALS_PER_BATCH_SLOT = 16  # batches grow with the search, since each choice then costs more
 
 
 @dataclass(frozen=True)
 class Strategy:
+    """Bayesian optimisation over the knobs of any Kernel Tuner kernel. `seed` fixes its random choices."""
+
     seed: int = 0
 
     def tune(self, searchspace: Any, runner: Any, tuning_options: Any) -> list[dict[str, Any]]:
@@ -31,18 +39,25 @@ class Strategy:
             return Schedule.of("kernel_tuner", **dict(zip(searchspace.tune_params, map(as_knob, config), strict=True)))
 
         configs = {schedule_of(config): config for config in searchspace.list}
-        search = KnobSearch(list(configs), np.random.default_rng(self.seed))
         costs = CostFunc(searchspace, tuning_options, runner, snap=False)
-        limit = math.inf if {"max_fevals", "time_limit"} & options.keys() else USUAL_TRIALS
-        batch = [schedule_of(options["x0"])] if "x0" in options else search.ask(1)
-        if batch and batch[0] not in configs:
+
+        def measure(batch: Sequence[Schedule]) -> list[float | None]:
+            costs.eval_all([configs[schedule] for schedule in batch], check_restrictions=False)
+            return [_cost(result, objective, maximise) for result in costs.results[-len(batch) :]]
+
+        first_pick = schedule_of(options["x0"]) if "x0" in options else None
+        if first_pick is not None and first_pick not in configs:
             raise ValueError(f"x0 is {options['x0']}, which is not in the search space")
+        search = TaskSearch(
+            RecordedTask(label="kernel"),
+            KnobSearch(list(configs), np.random.default_rng(self.seed)),
+            first_pick=first_pick,
+            batch_size=lambda trials: max(1, trials // TRIALS_PER_BATCH_SLOT),
+        )
+        # Kernel Tuner enforces its own limits, by raising.
+        budget = Budget() if {"max_fevals", "time_limit"} & options.keys() else Budget(DEFAULT_TRIALS)
         try:
-            while batch:
-                costs.eval_all([configs[schedule] for schedule in batch], check_restrictions=False)
-                search.tell(batch, [_cost(result, objective, maximise) for result in costs.results[-len(batch) :]])
-                done = len(costs.results)
-                batch = search.ask(int(min(max(1, done // 16), limit - done))) if done < limit else []
+            run_search([search], CallbackRunner(measure), budget)
         except StopCriterionReached as reason:
             if tuning_options.verbose:
                 print(reason)

@@ -12,7 +12,7 @@ import torch
 from triton.runtime.autotuner import Autotuner
 
 from costmodel.kernels.schedule import Schedule, as_knob
-from costmodel.search.shapes import Problem, ShapeMemory
+from costmodel.search.shapes import Problem, ShapeSearch
 
 __all__ = ["prune"]
 
@@ -57,7 +57,7 @@ class Pruner:
         gpu = next((value.device for value in named.values() if getattr(value, "is_cuda", False)), None)
         facts = torch.cuda.get_device_properties(gpu) if gpu else None
         dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
-        memory = ShapeMemory([inspect.getsource(tuner.base_fn), facts.name if facts else "host", dtypes])
+        memory = ShapeSearch([inspect.getsource(tuner.base_fn), facts.name if facts else "host", dtypes])
         problem = Problem(
             sizes={name: as_knob(named[name]) for name in tuner.keys if name in named and np.isscalar(named[name])},
             blocks={schedule: _blocks(meta["grid"], named | meta, c) for schedule, c in by_schedule.items()},

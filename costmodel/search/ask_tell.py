@@ -13,7 +13,8 @@ from costmodel.kernels.schedule import Knob, Schedule
 from costmodel.search.config import SearchConfig
 from costmodel.search.constraints import ConstrainedSpace, constrained
 from costmodel.search.runners import open_runner, task_on
-from costmodel.search.strategies.evolution import Evolution, Space
+from costmodel.search.space import SearchSpace
+from costmodel.search.strategies.evolution import Evolution
 from costmodel.search.strategies.interface import Latencies, Strategy
 from costmodel.search.strategies.knobs import KnobSearch
 from costmodel.tasks.errors import TaskError
@@ -23,7 +24,7 @@ from costmodel.tasks.operators import Task
 class Search:
     """Proposes schedules and learns from their times. Make one with `of_task` or `of_knobs`."""
 
-    def __init__(self, strategy: Strategy, space: Space) -> None:
+    def __init__(self, strategy: Strategy, space: SearchSpace) -> None:
         self._strategy, self._space = strategy, space
         self.best: Schedule | None = None
         self.best_us = math.inf
@@ -55,8 +56,8 @@ class Search:
         if not (candidates := grid.schedules(allows)):
             raise TaskError("no combination of the knobs is allowed")
         if grid.listable:
-            return cls(KnobSearch(candidates, random), Space.listed(candidates))
-        space = Space(candidates, lambda schedule: schedule in grid and allows(schedule), grid)
+            return cls(KnobSearch(candidates, random), SearchSpace.listed(candidates))
+        space = SearchSpace(candidates, lambda schedule: schedule in grid and allows(schedule), grid)
         return cls(Evolution(space, lambda pool: KnobSearch(pool, random), random), space)
 
     def ask(self, count: int = 1) -> list[Schedule]:

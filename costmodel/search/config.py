@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,15 +11,16 @@ import numpy as np
 from collectors.device import Device
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import plan_features
-from costmodel.models.novelty import checked_prediction
-from costmodel.models.registry import ModelLike, load_model, provenance_of, usual_model
+from costmodel.models.registry import ModelLike, provenance_of
 from costmodel.programs import catalog
 from costmodel.programs.custom import CustomTask
 from costmodel.programs.tvm_replay.trace import Trace
+from costmodel.search.budget import DEFAULT_TRIALS
 from costmodel.search.constraints import constrained
-from costmodel.search.loop import USUAL_TRIALS
+from costmodel.search.ranking import ANALYTIC, Predictor, choose_predictor, default_models, draft
 from costmodel.search.runners import Runner
-from costmodel.search.strategies.evolution import Evolution, Space
+from costmodel.search.space import SearchSpace
+from costmodel.search.strategies.evolution import Evolution
 from costmodel.search.strategies.guided import GuidedSearch
 from costmodel.search.strategies.interface import POOL, Strategy
 from costmodel.search.strategies.knobs import KnobSearch
@@ -29,13 +30,17 @@ from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator, Task
 
 SEARCHES = ("guided", "evolution", "ranked", "moses", "finetune", "random")
+TRAINING_SEARCHES = ("moses", "finetune")  # these train a copy of the model on their own measurements
 SPACES = ("whole", "constrained")
-MOST_ADVISERS = 8
-VERIFIED = 256  # of a draft's picks, which the model then ranks
+MAX_ADVISING_DEVICES = 8
+DRAFT_SIZE = 256  # the favourites of a `draft` model, which the model then ranks
+MAX_RANKED = 2 * POOL  # of a larger space, the model ranks only so many of the analytic estimate's favourites
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchConfig:
+    """The arguments of `tune` that decide which programs it measures."""
+
     model: ModelLike | None = None
     draft: ModelLike | None = None
     search: str = "guided"
@@ -50,57 +55,41 @@ class SearchConfig:
         if self.workspace_bytes is not None and operator.index(self.workspace_bytes) < 0:
             raise ValueError(f"workspace_bytes is {self.workspace_bytes}, but must be 0 or more")
 
-    def space_of(self, task: Task, runner: Runner) -> Space:
-        candidates, limit = runner.candidates(task), self.workspace_bytes
-        if limit is not None and isinstance(task, Operator):
-            needs = [catalog.program(task, schedule, runner.device).workspace_bytes for schedule in candidates]
-            if min(needs) > limit:
-                raise TaskError(f"{task.name} needs a workspace of {min(needs):,} bytes, and the limit is {limit:,}")
-            candidates = [schedule for schedule, need in zip(candidates, needs, strict=True) if need <= limit]
+    def space_of(self, task: Task, runner: Runner) -> SearchSpace:
+        candidates = runner.candidates(task)
+        if self.workspace_bytes is not None and isinstance(task, Operator):
+            candidates = _within_workspace(task, runner.device, candidates, self.workspace_bytes)
         if self.space == "constrained":
             candidates = constrained(task, runner.device, candidates).kept
-        if isinstance(task, CustomTask) and not runner.replayed and not (grid := task.kernel.grid_of_knobs).listable:
-            return Space(candidates, lambda schedule: schedule in grid and task.kernel.allows(task, schedule), grid)
-        return Space.listed(candidates)
+        if isinstance(task, CustomTask) and not runner.replayed and not task.kernel.grid_of_knobs.listable:
+            grid = task.kernel.grid_of_knobs
+            return SearchSpace(
+                candidates, lambda schedule: schedule in grid and task.kernel.allows(task, schedule), grid
+            )
+        return SearchSpace.listed(candidates)
 
-    def strategy(self, task: Task, device: Device, space: Space, trials: int = USUAL_TRIALS) -> Strategy:
-        random, model = np.random.default_rng(self.seed), self._model_for(task, device, space)
+    def strategy(self, task: Task, device: Device, space: SearchSpace, trials: int = DEFAULT_TRIALS) -> Strategy:
+        """Makes the strategy for one task. `trials` is about how many it will be given."""
+        random = np.random.default_rng(self.seed)
         if self.search == "random":
             return ListedSearch(space.candidates, random)
-        planned = isinstance(task, Operator) or isinstance(space.candidates[0], Trace)
-        blind = model == "analytic" and not planned  # it knows nothing of a program without a plan
-        loaded = load_model(model, device.kind)
-        predict = partial(loaded.predict if self.model is None else partial(checked_prediction, loaded), task, device)
-
-        def among(candidates: Sequence[Schedule]) -> Strategy:
-            if self.search in ("moses", "finetune"):
-                from costmodel.search.strategies.moses import AdaptingSearch
-
-                return AdaptingSearch(loaded, task, device, candidates, random, self.search, trials)
-            if blind:
-                return KnobSearch(candidates, random)
-            if self.search == "ranked":
-                return RankedSearch(candidates, predict(candidates), random)
-            if not planned:
-                others = [Device.from_json(spec) for spec in loaded.provenance.devices.values()][:MOST_ADVISERS]
-                advice = [loaded.predict(task, other, candidates) for other in others if other != device]
-                return KnobSearch(candidates, random, advice_us=[predict(candidates), *advice])
-            features = plan_features(task, device, candidates).to_numpy()
-            return GuidedSearch(candidates, predict(candidates), features, random)
-
+        predictor = self._predictor(task, device, space)
+        strategy_among = partial(self._strategy_among, predictor=predictor, random=random, trials=trials)
         if self.search == "evolution" or space.grid:
-            return Evolution(space, among, random, None if blind else predict)
-        return among(self._drafted(task, device, space.candidates))
+            predict = predictor.predict if _can_predict(predictor, space.candidates) else None
+            return Evolution(space, strategy_among, random, predict)
+        return strategy_among(self._drafted(task, device, space.candidates))
 
-    def key(self, task: Task, runner: Runner, space: Space) -> dict[str, Any]:
-        """All that a kept search must agree in. A task's name fixes its layout."""
+    def key(self, task: Task, runner: Runner, space: SearchSpace) -> dict[str, Any]:
+        """All that a stored search must agree in, to stand for this one. A task's name fixes its layout."""
         device = runner.device
-        models = {"model": self._model_for(task, device, space), "draft": self.draft}
         return {
-            **vars(
-                replace(self, seed=int(self.seed), workspace_bytes=self.workspace_bytes and int(self.workspace_bytes))
-            ),
-            **{role: model and provenance_of(model, device.kind).id for role, model in models.items()},
+            "model": self._predictor(task, device, space).model_id,
+            "draft": None if self.draft is None else provenance_of(self.draft, device.kind).id,
+            "search": self.search,
+            "space": self.space,
+            "workspace_bytes": None if self.workspace_bytes is None else int(self.workspace_bytes),
+            "seed": int(self.seed),
             "task": task.name,
             "dtype": task.dtype,
             "device": device.name,
@@ -109,16 +98,58 @@ class SearchConfig:
             "candidates": len(space.candidates),
         }
 
-    def _model_for(self, task: Task, device: Device, space: Space) -> ModelLike:
-        """By default the adapted or the shipped model, unless it has no data on these families."""
-        if self.model is not None or self.search == "random":
-            return self.model or "analytic"
-        model, families = usual_model(device), catalog.planned_families(task, space.candidates)
-        learns = self.search in ("moses", "finetune")
-        return model if learns or families <= set(provenance_of(model, device.kind).families) else "analytic"
+    def _predictor(self, task: Task, device: Device, space: SearchSpace) -> Predictor:
+        if self.search == "random":
+            return choose_predictor(task, device, self.model or ANALYTIC, space.candidates)
+        # A search that trains its model needs a learned one, even one that has seen nothing like this task.
+        fallback = default_models(device)[0] if self.search in TRAINING_SEARCHES else ANALYTIC
+        return choose_predictor(task, device, self.model, space.candidates, fallback)
+
+    def _strategy_among(
+        self, candidates: Sequence[Schedule], predictor: Predictor, random: np.random.Generator, trials: int
+    ) -> Strategy:
+        task = predictor.task
+        device = predictor.device
+        if self.search in TRAINING_SEARCHES:
+            from costmodel.search.strategies.moses import AdaptingSearch  # loads torch
+
+            return AdaptingSearch(predictor.load(), task, device, candidates, random, self.search, trials)
+        if not _can_predict(predictor, candidates):
+            return KnobSearch(candidates, random)
+        predicted_us = predictor.predict(candidates)
+        if self.search == "ranked":
+            return RankedSearch(candidates, predicted_us, random)
+        if not _has_plans(task, candidates):
+            return KnobSearch(candidates, random, advice_us=[predicted_us, *_on_other_devices(predictor, candidates)])
+        return GuidedSearch(candidates, predicted_us, plan_features(task, device, candidates).to_numpy(), random)
 
     def _drafted(self, task: Task, device: Device, candidates: Sequence[Schedule]) -> Sequence[Schedule]:
-        if self.draft is None and (len(candidates) <= 2 * POOL or not isinstance(task, Operator)):
-            return candidates
-        drafted_us = load_model(self.draft or "analytic", device.kind).predict(task, device, candidates)
-        return [candidates[at] for at in np.argsort(drafted_us, kind="stable")[: VERIFIED if self.draft else 2 * POOL]]
+        if self.draft is not None:
+            return draft(task, device, self.draft, candidates, DRAFT_SIZE)
+        if len(candidates) > MAX_RANKED and isinstance(task, Operator):
+            return draft(task, device, ANALYTIC, candidates, MAX_RANKED)
+        return candidates
+
+
+def _within_workspace(task: Operator, device: Device, candidates: Sequence[Schedule], limit: int) -> list[Schedule]:
+    needs = [catalog.program(task, schedule, device).workspace_bytes for schedule in candidates]
+    if min(needs) > limit:
+        raise TaskError(f"{task.name} needs a workspace of {min(needs):,} bytes, and the limit is {limit:,}")
+    return [schedule for schedule, need in zip(candidates, needs, strict=True) if need <= limit]
+
+
+def _has_plans(task: Task, candidates: Sequence[Schedule]) -> bool:
+    """Our operators and TVM's traces have plans. Of other programs only the knobs are known."""
+    return isinstance(task, Operator) or isinstance(candidates[0], Trace)
+
+
+def _can_predict(predictor: Predictor, candidates: Sequence[Schedule]) -> bool:
+    """The analytic estimate knows nothing of a program that has no plan."""
+    return predictor.model != ANALYTIC or _has_plans(predictor.task, candidates)
+
+
+def _on_other_devices(predictor: Predictor, candidates: Sequence[Schedule]) -> list[np.ndarray]:
+    """The model's predictions for the devices that it was trained on, any of which may resemble this one."""
+    model = predictor.load()
+    devices = [Device.from_json(spec) for spec in model.provenance.devices.values()][:MAX_ADVISING_DEVICES]
+    return [model.predict(predictor.task, device, candidates) for device in devices if device != predictor.device]

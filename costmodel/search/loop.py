@@ -1,45 +1,52 @@
-"""The one budgeted loop, which charges every strategy alike, and the choice of a winner."""
+"""The one search loop, which charges every strategy alike, and the choice of a winner."""
 
 import math
-import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from collectors.measurement import Measurement, Status, pooled
 from collectors.progress import Progress, silent
 from costmodel.kernels.schedule import Schedule
 from costmodel.programs.errors import TuningError
-from costmodel.search.runners import Runner
+from costmodel.search.budget import Budget
 from costmodel.search.strategies.interface import Strategy
 from costmodel.tasks.operators import Task
 
-USUAL_TRIALS = 32
-FIRST_ATTEMPTS = 8  # whatever the budget, how many picks may fail before one works
-FINALISTS = 5
-CLOSE = 1.3  # a program this much slower than the fastest is no finalist
+MAX_FIRST_ATTEMPTS = 8  # whatever the budget, how many picks may fail before one works
+
+# A batch compiles in parallel, while single trials teach the strategy sooner. So batches grow with the search.
+SHORT_SEARCH_TRIALS = 8
+SHORT_SEARCH_BATCH = 2
+MIN_BATCH = 4
+MAX_BATCH = 32
+TRIALS_PER_BATCH_SLOT = 8
+MIN_TRIAL_S = 1e-3  # added to a trial's cost, which a replay may know as 0
+
+# The finalists and their rounds also grow with the search, so that a short one stays short.
+MAX_FINALISTS = 5
+TRIALS_PER_FINALIST = 4
+MAX_FINAL_ROUNDS = 3
+TRIALS_PER_FINAL_ROUND = 12
+MAX_FINALIST_RATIO = 1.3  # of its time to the fastest program's
 
 
-@dataclass(frozen=True)
-class Budget:
-    """Whichever runs out first."""
+class Measurer(Protocol):
+    """All that the loop needs of a device."""
 
-    trials: float = math.inf
-    seconds: float = math.inf
+    replayed: bool  # whether measuring a program again gives the very same time
 
-    @classmethod
-    def of(cls, trials: int | None, seconds: float | None, tasks: int = 1) -> "Budget":
-        if trials is not None and operator.index(trials) < 0:
-            raise ValueError(f"trials is {trials}, but must be 0 or more")
-        if seconds is not None and not 0 <= seconds < math.inf:
-            raise ValueError(f"seconds is {seconds}, but must be a finite number, 0 or more")
-        if seconds is None:
-            return cls(USUAL_TRIALS * tasks if trials is None else int(trials))
-        return cls(math.inf if trials is None else int(trials), float(seconds))
+    def clock_s(self) -> float:
+        """The clock that a budget in seconds is charged by."""
+
+    def measure(self, task: Task, schedules: Sequence[Schedule]) -> list[Measurement]: ...
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One schedule, and what measuring it gave."""
+
     schedule: Schedule
     measurement: Measurement
 
@@ -54,71 +61,110 @@ class Trial:
 
 @dataclass(eq=False)
 class TaskSearch:
-    """One task's search."""
+    """The state of one task's search."""
 
     task: Task
     strategy: Strategy
     history: list[Trial] = field(default_factory=list)
-    weight: float = 1  # how often its network runs it
-    exhausted: bool = False
-    trial_s: float = 0.0  # what its last trials took, each
+    weight: float = 1  # how often its network runs the task
+    first_pick: Schedule | None = None  # measured before the strategy is asked
+    batch_size: Callable[[int], int] | None = None  # from the number of trials made, in place of the loop's own rule
+    max_first_attempts: int = MAX_FIRST_ATTEMPTS
+    exhausted: bool = field(default=False, init=False)
+    trial_s: float = field(default=0.0, init=False)  # what each trial of the last batch took
 
     def __post_init__(self) -> None:
-        self.strategy.tell([trial.schedule for trial in self.history], [trial.latency_us for trial in self.history])
+        self._tell(self.history)
 
     @property
     def best_us(self) -> float:
-        return min(map(_latency_us, self.history), default=math.inf)
+        return min(map(_latency_or_inf, self.history), default=math.inf)
+
+    @property
+    def needs_first_success(self) -> bool:
+        return self.best_us == math.inf and len(self.history) < self.max_first_attempts and not self.exhausted
 
     def gain_us(self) -> float:
         """What one more trial should save its network."""
-        return math.inf if self.best_us == math.inf else self.weight * self.best_us * self.strategy.expected_gain()
+        if self.best_us == math.inf:
+            return math.inf
+        return self.weight * self.best_us * self.strategy.expected_gain()
 
-    def advance(self, count: int, runner: Runner) -> None:
-        if not (batch := self.strategy.ask(count)):
+    def advance(self, count: int, runner: Measurer) -> None:
+        """Measures up to `count` more schedules."""
+        batch = [self.first_pick] if self.first_pick is not None and not self.history else self.strategy.ask(count)
+        if not batch:
             self.exhausted = True
             return
         start_s = runner.clock_s()
         results = runner.measure(self.task, batch)
         self.trial_s = (runner.clock_s() - start_s) / len(batch)
-        self.strategy.tell(batch, [result.latency_us for result in results])
-        self.history += map(Trial, batch, results)
+        trials = [Trial(schedule, result) for schedule, result in zip(batch, results, strict=True)]
+        self._tell(trials)
+        self.history += trials
+
+    def _tell(self, trials: Sequence[Trial]) -> None:
+        self.strategy.tell([trial.schedule for trial in trials], [trial.latency_us for trial in trials])
 
 
-def run_search(pursuits: Sequence[TaskSearch], runner: Runner, budget: Budget, progress: Progress = silent) -> None:
-    """Gives each batch to the task that can gain most. Trials made earlier count, and every task gets its first."""
-    deadline_s, label = runner.clock_s() + budget.seconds, pursuits[0].task.name if len(pursuits) == 1 else "Trials"
+def run_search(searches: Sequence[TaskSearch], runner: Measurer, budget: Budget, progress: Progress = silent) -> None:
+    """Spends the budget, giving each batch to the task that can gain most.
+
+    Trials already in a search's history count against the budget. Whatever the budget, each task is first tried until
+    one of its programs works.
+    """
+    deadline_s = runner.clock_s() + budget.seconds
+    shared = len(searches) > 1
+    label = "Trials" if shared else searches[0].task.name
     total = 0 if budget.trials == math.inf else int(budget.trials)
-    for pursuit in pursuits:
-        while pursuit.best_us == math.inf and len(pursuit.history) < FIRST_ATTEMPTS and not pursuit.exhausted:
-            pursuit.advance(1, runner)
-            progress(label, sum(len(pursuit.history) for pursuit in pursuits), total)
-    gains = {pursuit: pursuit.gain_us() if len(pursuits) > 1 else 1.0 for pursuit in pursuits}
-    while gains:
-        left, left_s = budget.trials - sum(len(p.history) for p in pursuits), deadline_s - runner.clock_s()
-        if left < 1 or left_s <= 0:
+
+    def trials_made() -> int:
+        return sum(len(search.history) for search in searches)
+
+    for search in searches:
+        while search.needs_first_success:
+            search.advance(1, runner)
+            progress(label, trials_made(), total)
+
+    gains_us = {search: search.gain_us() if shared else 1.0 for search in searches}
+
+    def priority(search: TaskSearch) -> float:
+        if budget.seconds == math.inf:
+            return gains_us[search]
+        return gains_us[search] / (search.trial_s + MIN_TRIAL_S)
+
+    while gains_us:
+        trials_left = budget.trials - trials_made()
+        seconds_left = deadline_s - runner.clock_s()
+        if trials_left < 1 or seconds_left <= 0:
             break
-        timed = budget.seconds < math.inf
-        pursuit = max(gains, key=lambda pursuit: gains[pursuit] / (pursuit.trial_s + 1e-3 if timed else 1))
-        # Batches compile in parallel, and single trials teach sooner.
-        batch = max(2 if budget.trials <= 8 or len(pursuits) > 1 else 4, min(32, len(pursuit.history) // 8))
-        pursuit.advance(math.ceil(min(batch, left, left_s / (pursuit.trial_s + 1e-9))), runner)
-        if pursuit.exhausted:
-            del gains[pursuit]
-        elif len(gains) > 1:
-            gains[pursuit] = pursuit.gain_us()
-        progress(label, sum(len(pursuit.history) for pursuit in pursuits), total)
+        search = max(gains_us, key=priority)
+        affordable = seconds_left / search.trial_s if search.trial_s else math.inf
+        search.advance(math.ceil(min(_batch_size(search, budget, shared), trials_left, affordable)), runner)
+        if search.exhausted:
+            del gains_us[search]
+        elif len(gains_us) > 1:
+            gains_us[search] = search.gain_us()
+        progress(label, trials_made(), total)
 
 
-def choose_winner(task: Task, trials: Sequence[Trial], runner: Runner) -> Trial:
+def _batch_size(search: TaskSearch, budget: Budget, shared: bool) -> int:
+    if search.batch_size:
+        return search.batch_size(len(search.history))
+    smallest = SHORT_SEARCH_BATCH if shared or budget.trials <= SHORT_SEARCH_TRIALS else MIN_BATCH
+    return max(smallest, min(MAX_BATCH, len(search.history) // TRIALS_PER_BATCH_SLOT))
+
+
+def choose_winner(task: Task, trials: Sequence[Trial], runner: Measurer) -> Trial:
     """Times the best few again, in turns: the least of many noisy timings is partly luck, and too low to report."""
-    ranked = sorted((trial for trial in trials if trial.status is Status.OK), key=_latency_us)
-    # In proportion, so that a short search stays short.
-    count, rounds = min(FINALISTS, 1 + len(trials) // 4), min(3, 1 + len(trials) // 12)
+    ranked = sorted((trial for trial in trials if trial.status is Status.OK), key=_latency_or_inf)
+    if ranked and (runner.replayed or len(trials) == 1):
+        return ranked[0]
+    count = min(MAX_FINALISTS, 1 + len(trials) // TRIALS_PER_FINALIST)
+    rounds = min(MAX_FINAL_ROUNDS, 1 + len(trials) // TRIALS_PER_FINAL_ROUND)
     while ranked:
-        if runner.replayed or len(trials) == 1:
-            return ranked[0]
-        finalists = [t.schedule for t in ranked[:count] if _latency_us(t) <= CLOSE * _latency_us(ranked[0])]
+        limit_us = MAX_FINALIST_RATIO * _latency_or_inf(ranked[0])
+        finalists = [trial.schedule for trial in ranked[:count] if _latency_or_inf(trial) <= limit_us]
         if winner := fastest_in_turns(task, finalists, runner, rounds):
             return winner
         ranked = ranked[len(finalists) :]
@@ -129,11 +175,14 @@ def choose_winner(task: Task, trials: Sequence[Trial], runner: Runner) -> Trial:
     )
 
 
-def fastest_in_turns(task: Task, schedules: list[Schedule], runner: Runner, rounds: int = 3) -> Trial | None:
+def fastest_in_turns(
+    task: Task, schedules: list[Schedule], runner: Measurer, rounds: int = MAX_FINAL_ROUNDS
+) -> Trial | None:
+    """The fastest schedule that works in every round, or None if none does."""
     results = runner.measure(task, schedules * rounds)
-    trials = [Trial(schedule, pooled(results[at :: len(schedules)])) for at, schedule in enumerate(schedules)]
-    return min((trial for trial in trials if trial.status is Status.OK), key=_latency_us, default=None)
+    trials = [Trial(schedule, pooled(results[index :: len(schedules)])) for index, schedule in enumerate(schedules)]
+    return min((trial for trial in trials if trial.status is Status.OK), key=_latency_or_inf, default=None)
 
 
-def _latency_us(trial: Trial) -> float:
+def _latency_or_inf(trial: Trial) -> float:
     return trial.latency_us or math.inf

@@ -4,39 +4,65 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
+from collectors.builder import Executable
+from collectors.check_data import relative_error
 from collectors.files import write_text
 from collectors.program import Program
 from costmodel.kernels.schedule import Schedule
 from costmodel.programs import catalog
 from costmodel.programs.callable import Kernel
+from costmodel.programs.custom import CustomTask
 from costmodel.programs.errors import TuningError
 from costmodel.programs.export import FORMAT, RESULT_FILE, describe, export, source_files
-from costmodel.search.database import trial_to_json
+from costmodel.search.database import SearchRecord, trial_to_json
 from costmodel.search.loop import Trial
-from costmodel.tasks.operators import Task
+from costmodel.search.runners import LiveRunner, Runner
+from costmodel.tasks.operators import Operator, Task
 
 
 @dataclass(frozen=True, kw_only=True)
 class TuneResult:
+    """The fastest correct program that a search found.
+
+    Attributes:
+        task: The task, with its dtype settled.
+        device: The name of the device that was measured or replayed.
+        schedule: The winner, as a mapping of knobs with a `family`.
+        latency_us: The winner's time, measured on the device: just now, or earlier if `replayed` or `reused`.
+        history: Each trial's `schedule`, `status` and `latency_us`, in order.
+        replayed: Whether the times come from records. Such a result has a `source`, but no `kernel`.
+        reused: Whether a stored search answered, so that only its winner was checked again.
+        cache: The cache mode of the timings: cold or warm.
+        uncounted: The costs that a replay's records lack, and that a budget in seconds was therefore not charged.
+
+    Example:
+        >>> result = costmodel.tune("softmax-64x1000", trials=8)
+        >>> y = result.kernel(x)
+        >>> result.export("my_kernel")
+    """
+
     task: Task
     device: str
     schedule: Schedule
-    latency_us: float  # measured on the device: just now, or earlier if `replayed` or `reused`
+    latency_us: float
     history: tuple[Trial, ...] = field(repr=False)
     replayed: bool
-    reused: bool  # a kept search answered, and only its winner was checked again
+    reused: bool
     cache: str
-    uncounted: tuple[str, ...]  # what a replay could not charge to a budget in seconds
+    uncounted: tuple[str, ...]
     _program: Program | None = field(repr=False)
     _kernel: Kernel | None = field(repr=False)
 
     @property
     def has_source(self) -> bool:
+        """False for a task that is known only from another tool's records."""
         return self._program is not None
 
     @property
     def source(self) -> str:
-        """A task that runs as several kernels has their sources one after another."""
+        """The winner's C or CUDA source. A task that runs as several kernels has them one after another."""
         if self._program is None:
             raise TuningError(f"{self.task.name} is known only from records, so it has no source")
         sources = self._program.sources
@@ -45,6 +71,7 @@ class TuneResult:
 
     @property
     def kernel(self) -> Kernel:
+        """The winner as a function of NumPy, torch or CuPy arrays."""
         if self._kernel is None:
             raise TuningError(
                 f"this result was replayed from records of {self.device}, so no kernel has been checked here; "
@@ -81,3 +108,47 @@ class TuneResult:
         """Writes the source and `launcher.py`, which run without costmodel."""
         self.save(folder)
         export(Path(folder), Path(folder))
+
+
+def make_result(task: Task, record: SearchRecord, runner: Runner, *, reused: bool) -> TuneResult:
+    schedule = record.winner.schedule
+    assert record.winner.latency_us is not None
+    program = catalog.program(task, schedule, runner.device) if isinstance(task, Operator | CustomTask) else None
+    return TuneResult(
+        task=task,
+        device=runner.device.name,
+        schedule=schedule,
+        latency_us=record.winner.latency_us,
+        history=tuple(record.history),
+        replayed=runner.replayed,
+        reused=reused,
+        cache=runner.cache.value,
+        uncounted=tuple(sorted(runner.uncounted)),
+        _program=program,
+        _kernel=_checked_kernel(task, schedule, program, runner)
+        if program and isinstance(runner, LiveRunner)
+        else None,
+    )
+
+
+def _checked_kernel(task: Task, schedule: Schedule, program: Program, runner: LiveRunner) -> Kernel:
+    """The worker has checked the program. This checks the very callable that the user gets."""
+    parameters = catalog.parameters(task)
+    data = runner.check_data(task)
+    (executable,) = runner.collector.build([program])
+    assert isinstance(executable, Executable)
+    arguments = []
+    written = []
+    for parameter, buffer in zip(parameters, data.buffers, strict=True):
+        if parameter.given:
+            array = np.array(buffer.initial) if parameter.written else np.asarray(buffer.initial)
+            arguments.append(array.reshape(parameter.shape))
+        if parameter.written:
+            written.append(buffer)
+    with runner.collector.exclusive():
+        kernel = Kernel(task.name, parameters, executable, runner.collector.target)
+        results = kernel(*arguments)
+    error = max(map(relative_error, results if isinstance(results, tuple) else [results], written))
+    if error > data.tolerance:
+        raise TuningError(f"{schedule} passed in the worker, but is off by {error:.3g} when called from here")
+    return kernel

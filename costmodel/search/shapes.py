@@ -1,94 +1,91 @@
-"""One kernel's timings over the shapes that it has been tuned for, kept between runs, and the search that they lead."""
+"""Searches another tool's kernel at one shape, led by its timings at the shapes that it was tuned for before."""
 
-import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from collectors.files import cache_folder, digest, write_text
 from costmodel.kernels.schedule import Knob, Schedule
+from costmodel.search.budget import Budget
+from costmodel.search.database import Key, ShapeRecord, TuningDatabase
+from costmodel.search.in_process import CallbackRunner
+from costmodel.search.loop import TaskSearch, run_search
 from costmodel.search.strategies.knobs import Hints, KnobSearch, Lesson
+from costmodel.tasks.operators import RecordedTask
 
-FORMAT = 1
-FIRST_ATTEMPTS = 32  # however small the budget, how many programs may fail before one works
+MAX_FIRST_ATTEMPTS = 32  # however small the budget, how many programs may fail before one works
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A kernel at one shape."""
+
     sizes: Mapping[str, Knob]
     blocks: Mapping[Schedule, int]  # each candidate, with the size of its grid
-    units: int = 0  # of the device, if known
+    units: int = 0  # the device's SMs, if known
+
+    @classmethod
+    def of(cls, record: ShapeRecord) -> "Problem":
+        return cls(record.sizes, record.blocks, record.units)
 
     def hints(self) -> Hints:
+        """What is known of each candidate besides its knobs: the shape, and how its grid fills the device."""
         blocks = np.array(list(self.blocks.values()), float)
-        hints = {f"size.{name}": np.full(len(blocks), value) for name, value in self.position().items()}
+        hints = {f"size.{name}": np.full(len(blocks), value) for name, value in self.coordinates().items()}
         hints["blocks"] = np.log2(blocks)
         if self.units:
             hints["fill"] = blocks / (np.ceil(blocks / self.units) * self.units)
             hints["idle"] = np.log2(np.minimum(blocks, self.units))
         return hints
 
-    def position(self) -> dict[str, float]:
-        return {
-            f"{name}={size}" if isinstance(size, str) else name: 1
-            if isinstance(size, str)
-            else math.log2(1 + abs(size))
-            for name, size in self.sizes.items()
-        }
+    def coordinates(self) -> dict[str, float]:
+        """The logarithm of each size that is a number, and an indicator for each that is a word."""
+        coordinates = {}
+        for name, size in self.sizes.items():
+            if isinstance(size, str):
+                coordinates[f"{name}={size}"] = 1.0
+            else:
+                coordinates[name] = math.log2(1 + abs(size))
+        return coordinates
 
     def distance(self, other: "Problem") -> float:
-        mine, theirs = self.position(), other.position()
+        mine = self.coordinates()
+        theirs = other.coordinates()
         return sum(abs(mine.get(name, 0) - theirs.get(name, 0)) for name in mine | theirs)
 
 
-class ShapeMemory:
-    """A file for each search, so that processes never contend. A damaged one is passed over."""
+class ShapeSearch:
+    """Tunes one kernel, which `kernel` identifies in the tuning database, for one shape after another."""
 
-    def __init__(self, key: Any) -> None:
-        self._folder = cache_folder() / "shapes" / f"v{FORMAT}" / digest(key)
+    def __init__(self, kernel: Key) -> None:
+        self._kernel = kernel
+        self._database = TuningDatabase()
 
     def search(
-        self, problem: Problem, count: int, measure: Callable[[Schedule], float | None], random: np.random.Generator
+        self, problem: Problem, trials: int, measure: Callable[[Schedule], float | None], random: np.random.Generator
     ) -> list[Schedule]:
-        """The schedules that it measured. They start with the earlier winner, if this shape has been seen."""
-        earlier = sorted(self._recall(), key=lambda found: problem.distance(found[0]))
-        lessons = [Lesson(list(other.blocks), times, other.hints()) for other, times in earlier]
-        search, measured = KnobSearch(list(problem.blocks), random, problem.hints(), lessons), {}
-        winners = [
-            min(zip(other.blocks, times, strict=True), key=lambda pair: pair[1] or math.inf)[0]
-            for other, times in earlier[:1]
-        ]
-        batch = [schedule for schedule in winners if schedule in problem.blocks] or search.ask(1)
-        while batch:
-            measured[batch[0]] = measure(batch[0])
-            search.tell(batch, [measured[batch[0]]])
-            batch = (
-                search.ask(1)
-                if len(measured) < (count if any(measured.values()) else max(count, FIRST_ATTEMPTS))
-                else []
-            )
-        entry = {
-            "format": FORMAT,
-            "sizes": problem.sizes,
-            "units": problem.units,
-            "trials": [[s.family, dict(s), problem.blocks[s], latency_us] for s, latency_us in measured.items()],
-        }
-        if measured:
-            write_text(self._folder / f"{digest(problem.sizes)}.json", json.dumps(entry))
-        return list(measured)
+        """Measures schedules one by one, starting with the nearest shape's winner, and returns them in that order."""
+        records = self._database.find_shapes(self._kernel)
+        records.sort(key=lambda record: problem.distance(Problem.of(record)))
+        earlier = [Lesson(list(record.blocks), record.latencies_us, Problem.of(record).hints()) for record in records]
+        nearest_winner = _winner(records[0]) if records else None
+        search = TaskSearch(
+            RecordedTask(label="kernel"),
+            KnobSearch(list(problem.blocks), random, problem.hints(), earlier),
+            first_pick=nearest_winner if nearest_winner in problem.blocks else None,
+            batch_size=lambda _: 1,
+            max_first_attempts=MAX_FIRST_ATTEMPTS,
+        )
+        run_search([search], CallbackRunner(lambda batch: [measure(schedule) for schedule in batch]), Budget(trials))
 
-    def _recall(self) -> list[tuple[Problem, list[float | None]]]:
-        found = []
-        for path in sorted(self._folder.glob("*.json")):
-            try:
-                entry = json.loads(path.read_bytes())
-                blocks = {Schedule.of(family, **knobs): int(size) for family, knobs, size, _ in entry["trials"]}
-                times = [time and float(time) for *_, time in entry["trials"]]
-                if any(times) and len(times) == len(blocks):
-                    found.append((Problem(dict(entry["sizes"]), blocks, int(entry["units"])), times))
-            except (OSError, ValueError, KeyError, TypeError):
-                continue
-        return found
+        blocks = {trial.schedule: problem.blocks[trial.schedule] for trial in search.history}
+        latencies_us = [trial.latency_us for trial in search.history]
+        if any(latencies_us):
+            self._database.add_shape(self._kernel, ShapeRecord(problem.sizes, problem.units, blocks, latencies_us))
+        return list(blocks)
+
+
+def _winner(record: ShapeRecord) -> Schedule:
+    latencies_us = dict(zip(record.blocks, record.latencies_us, strict=True))
+    return min(latencies_us, key=lambda schedule: latencies_us[schedule] or math.inf)

@@ -1,10 +1,8 @@
-import itertools
 import json
 import subprocess
 import sys
 import zipfile
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,7 +12,6 @@ from hydra.core.hydra_config import HydraConfig
 import costmodel
 from collectors.records import measured_columns
 from costmodel.cli.main import COMMANDS, main
-from costmodel.models.registry import usual_model
 from tests.support import H100, ROOT, row, store
 
 
@@ -167,21 +164,6 @@ def test_a_transferred_model_is_scored_on_the_tasks_that_it_has_not_seen(run, tm
         in read_json(tmp_path / "model/model.json")["provenance"]["note"]
     )
     assert "2 unseen tasks" in run("evaluate", "dataset=data", "model=model")[1]
-
-
-@pytest.mark.parametrize("better", [True, False])
-def test_an_adapted_model_serves_later_tuning_only_if_it_is_better(run, tmp_path, monkeypatch, cpu, better):
-    ticks = itertools.count(step=0.1)
-    monkeypatch.setattr("costmodel.transfer.adaptation.time", SimpleNamespace(perf_counter=lambda: next(ticks)))
-    monkeypatch.setattr("costmodel.transfer.adaptation.LARGEST_FLOPS", {"cpu": 4e6})
-    monkeypatch.setattr("costmodel.transfer.adaptation.Verdict.beats", lambda *_: better)
-    monkeypatch.setattr("costmodel.cli.adapt.adapted_folder", lambda _: tmp_path / "kept")
-    monkeypatch.setattr("costmodel.models.registry.adapted_folder", lambda _: tmp_path / "kept")
-    status, printed = run("adapt", "seconds=3", "device=cpu", "model=mlp", "steps=10", "out=records")
-    assert status == 0 and "tasks kept aside" in printed and "fma_gflop_s" in printed
-    assert (usual_model(cpu.device) == tmp_path / "kept") == better == ("is better" in printed)
-    measured = set(costmodel.read("records")["task"])
-    assert set() < measured - set(costmodel.load_model(usual_model(cpu.device), "cpu").provenance.tasks)
 
 
 def test_scoring_a_model_on_its_training_tasks_says_so(run, tmp_path):

@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional
 
 import costmodel
-from costmodel.graphs import compiling
+from costmodel.search.in_process import InProcessRunner
 from tests.graphs.networks import Attentive, Convolutional
 
 pytestmark = pytest.mark.filterwarnings("error:costmodel leaves")
@@ -127,7 +127,8 @@ def test_a_number_that_varies_is_not_compiled_in():
 
 
 def test_a_product_stays_with_pytorch_where_that_measures_faster(monkeypatch):
-    monkeypatch.setattr(compiling, "time_us", lambda *_: 0.001)
+    monkeypatch.setattr(InProcessRunner, "call_sampler", lambda *_: lambda: 1.0)
+    monkeypatch.setattr(InProcessRunner, "program_sampler", lambda *_: lambda: 100.0)
     network = nn.Sequential(nn.Linear(512, 512), nn.ReLU())
     agrees(torch.compile(network, backend="costmodel", options={"passes": "all"}), network, torch.randn(64, 512))
     (row,) = costmodel.compile_summary().itertuples()

@@ -21,9 +21,9 @@ from collectors.targets import find_targets
 from costmodel.data.replay import recorded_devices
 from costmodel.kernels.schedule import Schedule
 from costmodel.programs import catalog
-from costmodel.search.loop import Budget
+from costmodel.search.budget import Budget
 from costmodel.search.runners import LiveRunner
-from costmodel.search.tuning import Tuner
+from costmodel.search.tuner import Tuner
 from costmodel.vendor import compare
 from tests.support import A100, H100, T4, gpu, measure
 

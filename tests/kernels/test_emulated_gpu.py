@@ -15,9 +15,9 @@ from collectors.program import Program
 from costmodel.kernels.schedule import Schedule
 from costmodel.programs import catalog
 from costmodel.sampling import SampledTask
-from costmodel.search.loop import Budget
+from costmodel.search.budget import Budget
 from costmodel.search.runners import LiveRunner
-from costmodel.search.tuning import Tuner
+from costmodel.search.tuner import Tuner
 from tests.support import ROOT, T4, edited, emulated_target, measure
 
 TARGET = emulated_target(T4)

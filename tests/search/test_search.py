@@ -13,7 +13,8 @@ from costmodel.models.features import Lowered
 from costmodel.models.registry import load_model
 from costmodel.programs import catalog
 from costmodel.sampling import SampledTask
-from costmodel.search.loop import Budget, TaskSearch, run_search
+from costmodel.search.budget import Budget
+from costmodel.search.loop import TaskSearch, run_search
 from costmodel.search.strategies.guided import GuidedSearch
 from tests.support import H100, doubling, row, store
 

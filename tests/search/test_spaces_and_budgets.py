@@ -1,21 +1,17 @@
 import json
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import costmodel
-from collectors.measurement import Measurement, Status
 from costmodel.data.groups import load_groups
 from costmodel.data.logs.importer import import_logs
 from costmodel.programs import catalog
 from costmodel.search import runners
 from costmodel.search.constraints import constrained
-from costmodel.search.database import Outcome, keep, recall
 from costmodel.search.gaussian_process import Relevance
-from costmodel.search.loop import Trial
 from tests.support import A100, H100, T4, doubling, wait_until
 
 TASK = costmodel.task("linear-128x768x3072", "float16")
@@ -148,13 +144,6 @@ def test_a_budget_in_seconds_ends_a_live_search_and_is_kept(monkeypatch):
 
     first, again, longer = tune(8), tune(8), tune(20)
     assert 1 < len(first.history) < len(longer.history) < 32 and again.reused and not longer.reused
-
-
-def test_of_searches_that_end_together_the_longest_is_kept():
-    trial = Trial(catalog.space(TASK, H100)[0], Measurement(status=Status.OK, runs_us=(1.0,)))
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda n: keep({"race": 1}, Outcome([trial] * n, trial, n, 0)), [30, *range(1, 30)]))
-    assert recall({"race": 1}).trials == 30
 
 
 def test_the_next_search_gets_the_same_worker_which_then_retires(monkeypatch):

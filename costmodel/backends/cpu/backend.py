@@ -34,9 +34,12 @@ class CpuBackend(Backend):
     nest_family = "nest"
     space_rules = RULES
     shipped_models = "cpu"
+    default_models = ("transformer",)
     # PyTorch's bare GEMM must win by a margin, since choosing it also costs the fusion and the layout.
     library_time_ratio = 1.25
     compares_every_operator = False
+    min_compared_us = 20
+    calls_per_timing = 1
     replay_sizing = ReplaySizing(target_flops=2e8, min_launches=1, flops_per_weight=20, custom_kernel_bytes=8 << 20)
     task_sizing = TaskSizing(
         adapt_max_flops=6e8, probe_gemm_side=512, probe_stream_values=1 << 24, demo_programs={128: 80, 1024: 12}

@@ -36,8 +36,11 @@ class CudaBackend(Backend):
     nest_family = "cuda_nest"
     space_rules = RULES
     shipped_models = "gpu"
+    default_models = ("transformer",)
     library_time_ratio = 1.0
     compares_every_operator = True
+    min_compared_us = 0
+    calls_per_timing = 4
     replay_sizing = ReplaySizing(target_flops=2e11, min_launches=2, flops_per_weight=400, custom_kernel_bytes=256 << 20)
     task_sizing = TaskSizing(
         adapt_max_flops=2e10, probe_gemm_side=2048, probe_stream_values=1 << 26, demo_programs={128: 48, 1024: 48}

@@ -1,13 +1,12 @@
 """Evolutionary search, which never needs the whole space."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from costmodel.kernels.knob_grid import Allows, KnobGrid
-from costmodel.kernels.schedule import Knob, Schedule
+from costmodel.kernels.schedule import Schedule
+from costmodel.search.space import SearchSpace
 from costmodel.search.strategies.interface import BLIND_GAIN, REMEMBERED, Latencies, Strategy
 
 PARENTS, CHILDREN, NEWCOMERS = 8, 768, 128
@@ -15,36 +14,12 @@ GENERATIONS = 3  # that a cost model breeds before anything is measured
 CROSSOVER, STEP = 0.3, 0.6  # the chance of a second parent, and that a mutation goes to a neighbouring value
 
 
-@dataclass(frozen=True)
-class Space:
-    candidates: Sequence[Schedule]  # all of it, or a sample
-    allows: Allows
-    grid: KnobGrid | None = None  # if it is too large to list
-
-    @classmethod
-    def listed(cls, candidates: Sequence[Schedule]) -> "Space":
-        return cls(candidates, set(candidates).__contains__)
-
-    def values(self) -> Mapping[str, Mapping[str, Sequence[Knob]]]:
-        """By family and knob, in order."""
-        if self.grid:
-            return {self.grid.family: self.grid.values}
-        found: dict[str, dict[str, set[Knob]]] = defaultdict(lambda: defaultdict(set))
-        for schedule in self.candidates:
-            for name, value in schedule.knobs:
-                found[schedule.family][name].add(value)
-        return {
-            family: {name: sorted(values, key=lambda v: (isinstance(v, str), v)) for name, values in knobs.items()}
-            for family, knobs in found.items()
-        }
-
-
 class Evolution:
     """Breeds from the fastest programs so far. `among` makes the strategy that chooses which children to measure."""
 
     def __init__(
         self,
-        space: Space,
+        space: SearchSpace,
         among: Callable[[Sequence[Schedule]], Strategy],
         random: np.random.Generator,
         predict: Callable[[Sequence[Schedule]], np.ndarray] | None = None,

@@ -15,6 +15,11 @@ class RankedSearch(ListedSearch):
         super().__init__(candidates, random)
         self._prior = np.log(predicted_us)
 
+    @classmethod
+    def in_order(cls, schedules: Sequence[Schedule]) -> "RankedSearch":
+        """Gives the schedules in the order that they already have."""
+        return cls(schedules, np.arange(1.0, len(schedules) + 1), np.random.default_rng(0))
+
     def _choose(self, untried: np.ndarray, count: int) -> np.ndarray:
         return self._ranked(untried)[:count]
 

@@ -1,0 +1,59 @@
+"""Made-up tensors for timing a network's kernels while it compiles."""
+
+import itertools
+import math
+
+import numpy as np
+import torch
+
+from collectors.builder import Executable
+from collectors.device import Target
+from costmodel.backends.timing import Call
+from costmodel.graphs.launching import Workspace
+from costmodel.kernels.frozen_steps import split
+from costmodel.programs import catalog
+from costmodel.tasks.operators import Task
+
+ALIGNMENT_BYTES = 1024
+# Small and positive, so that no formula overflows or takes the root of a negative number. They vary, since a GPU draws
+# less power on constant data, and may then clock higher than it would in use.
+VALUE_RANGE = (0.005, 0.015)
+DISTINCT_VALUES = 4099
+
+
+class ScratchInputs:
+    """All programs read from one tensor, which grows to the largest need."""
+
+    def __init__(self, target: Target, place: torch.device) -> None:
+        self._target = target
+        self._place = place
+        self._values = torch.empty(0)
+
+    def bind(self, task: Task, program: Executable) -> Call:
+        """Returns a call of the steps that run on every inference. Those that pack frozen inputs are left out."""
+        _, (parameters, steps) = split(catalog.parameters(task), program)
+        sizes = [_aligned(math.prod(parameter.shape) * parameter.dtype.itemsize) for parameter in parameters]
+        inputs = self._filled(sum(sizes), getattr(torch, str(task.dtype)))
+        addresses = list(itertools.accumulate(sizes[:-1], initial=inputs.data_ptr()))
+        output_index = next(index for index, parameter in enumerate(parameters) if parameter.written)
+        output = torch.empty(sizes[output_index], dtype=torch.uint8, device=self._place)
+        addresses[output_index] = output.data_ptr()
+        launch = Workspace(self._target, self._place, [steps]).launcher(steps)
+
+        def call() -> object:
+            launch(*addresses)
+            return inputs, output  # named here so that they live as long as the call does
+
+        return call
+
+    def _filled(self, size_bytes: int, dtype: torch.dtype) -> torch.Tensor:
+        if self._values.nbytes < size_bytes or self._values.dtype != dtype:
+            # NumPy draws them, so that the user's PyTorch generator is left alone.
+            block = torch.from_numpy(np.random.default_rng(0).uniform(*VALUE_RANGE, DISTINCT_VALUES))
+            repeats = math.ceil(size_bytes / dtype.itemsize / DISTINCT_VALUES)
+            self._values = block.to(self._place, dtype).repeat(repeats)
+        return self._values
+
+
+def _aligned(size_bytes: int) -> int:
+    return math.ceil(size_bytes / ALIGNMENT_BYTES) * ALIGNMENT_BYTES
