@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -19,6 +19,8 @@ FIXED = "fixed"  # a knob that no space lists
 class Schedule(Mapping[str, Any]):
     family: str
     knobs: tuple[tuple[str, Knob], ...]
+    # Only for a program that TVM logged: its steps as JSON, with a knob's name in the place of each decision.
+    skeleton: bytes = field(default=b"", repr=False, kw_only=True)
 
     @classmethod
     def of(cls, family: str, /, **knobs: Knob) -> "Schedule":
@@ -37,6 +39,8 @@ class Schedule(Mapping[str, Any]):
     @cached_property
     def form(self) -> tuple[Any, ...]:
         """All that is not a number: the family, the knobs' names, and their values that are words."""
+        if self.skeleton:
+            return self.family, self.skeleton
         return self.family, *(f"{name}={value}" if isinstance(value, str) else name for name, value in self.knobs)
 
     @property

@@ -20,7 +20,6 @@ from costmodel.programs.check_data import operator_check_data
 from costmodel.programs.custom import CustomTask
 from costmodel.programs.spaces import stage_space
 from costmodel.programs.tvm_replay.planning import trace_plan
-from costmodel.programs.tvm_replay.trace import Trace
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator, Task
 
@@ -122,7 +121,8 @@ def planned_families(task: Task, schedules: Sequence[Schedule]) -> set[str]:
 def plans(task: Task, schedules: Sequence[Schedule], device: Device) -> Iterator[tuple[str, np.ndarray, Plan]]:
     """The schedules in sets that differ only in numbers: each set's family, positions and plan."""
     for family, rows, knobs in by_form(schedules):
-        if isinstance(first := schedules[rows[0]], Trace):
+        first = schedules[rows[0]]
+        if first.skeleton:
             yield family, rows, trace_plan(task, first, knobs, device)
         elif isinstance(task, Operator) and family in FAMILIES:
             yield family, rows, FAMILIES[family].plan(chain.parts(task, first)[0][0], knobs, device)

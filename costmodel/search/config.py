@@ -14,7 +14,6 @@ from costmodel.models.features import plan_features
 from costmodel.models.registry import ModelLike, provenance_of
 from costmodel.programs import catalog
 from costmodel.programs.custom import CustomTask
-from costmodel.programs.tvm_replay.trace import Trace
 from costmodel.search.budget import DEFAULT_TRIALS
 from costmodel.search.constraints import constrained
 from costmodel.search.ranking import ANALYTIC, Predictor, choose_predictor, default_models, draft
@@ -140,7 +139,7 @@ def _within_workspace(task: Operator, device: Device, candidates: Sequence[Sched
 
 def _has_plans(task: Task, candidates: Sequence[Schedule]) -> bool:
     """Our operators and TVM's traces have plans. Of other programs only the knobs are known."""
-    return isinstance(task, Operator) or isinstance(candidates[0], Trace)
+    return isinstance(task, Operator) or bool(candidates[0].skeleton)
 
 
 def _can_predict(predictor: Predictor, candidates: Sequence[Schedule]) -> bool:

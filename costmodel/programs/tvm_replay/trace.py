@@ -1,6 +1,5 @@
-"""A list of steps, parted into its decisions and the skeleton that they fill."""
+"""Parts a logged list of steps into its decisions, and the skeleton that they fill."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import orjson
@@ -10,39 +9,44 @@ from costmodel.kernels.schedule import Knob, Schedule
 UNROLL_PRAGMA = "auto_unroll_max_step$"
 
 
-@dataclass(frozen=True)
-class Trace(Schedule):
-    """Its knobs are the decisions. Programs that share a skeleton are replayed together, as arrays."""
+def parse_trace(family: str, program: list[Any]) -> Schedule:
+    """A schedule whose knobs are the program's decisions, and whose skeleton has a knob's name in the place of each.
 
-    skeleton: bytes  # the steps as JSON, with a knob's name in the place of each decision
-
-    @property
-    def form(self) -> tuple[Any, ...]:
-        return self.family, self.skeleton
-
-
-def parse_trace(family: str, program: list[Any]) -> Trace:
+    Programs that share a skeleton are replayed together, as arrays. The steps in `program` are changed in place.
+    """
+    if family == "ansor":
+        steps = program
+        samples = {}
+    else:
+        steps = program[0]
+        samples = dict(program[1])  # MetaSchedule keeps what it sampled apart, by the number of the step
     knobs: dict[str, Knob] = {}
 
-    def decided(step: int, values: list[Any]) -> list[Any]:
-        named = {f"step{step}.{at}": value for at, value in enumerate(values) if isinstance(value, int)}
-        knobs.update(named)
-        return [f"step{step}.{at}" if isinstance(value, int) else value for at, value in enumerate(values)]
+    def as_knobs(step_number: int, values: list[Any]) -> list[Any]:
+        """Makes a knob of each whole number among the values, and puts the knob's name in its place."""
+        replaced = list(values)
+        for position, value in enumerate(values):
+            if isinstance(value, int):
+                name = f"step{step_number}.{position}"
+                knobs[name] = value
+                replaced[position] = name
+        return replaced
 
-    steps = program if family == "ansor" else program[0]
-    choices = {} if family == "ansor" else dict(program[1])
-    for at, step in enumerate(steps):
+    for number, step in enumerate(steps):
         match step:
+            # Ansor's steps are [kind, stage, *arguments].
             case ["SP", _, _, extent, factors, *_]:
-                step[3], *step[4] = decided(at, [extent, *factors])
+                step[3], *step[4] = as_knobs(number, [extent, *factors])
             case ["PR", _, _, str(pragma)] if pragma.startswith(UNROLL_PRAGMA):
-                (step[3],) = decided(at, [int(pragma.removeprefix(UNROLL_PRAGMA))])
-            case ["CA", _, _, position]:
-                (step[3],) = decided(at, [position])
+                step[3:] = as_knobs(number, [int(pragma.removeprefix(UNROLL_PRAGMA))])
+            case ["CA", _, _, loop_position]:
+                step[3:] = as_knobs(number, [loop_position])
+            # MetaSchedule's are [kind, inputs, attributes, outputs]. A sample takes the place of the attributes.
             case ["Split" | "Annotate", inputs, *_]:
-                step[1] = decided(at, inputs)
-            case ["SampleCategorical", _, [candidates, *_], _] if at in choices:
-                step[2] = decided(at, [candidates[choices[at]]])
-            case _ if at in choices:
-                step[2] = decided(at, choices[at] if isinstance(choices[at], list) else [choices[at]])
-    return Trace(family, tuple(knobs.items()), orjson.dumps(steps))
+                step[1] = as_knobs(number, inputs)
+            case ["SampleCategorical", _, [candidates, *_], _] if number in samples:
+                step[2] = as_knobs(number, [candidates[samples[number]]])
+            case _ if number in samples:
+                sample = samples[number]
+                step[2] = as_knobs(number, sample if isinstance(sample, list) else [sample])
+    return Schedule(family, tuple(knobs.items()), skeleton=orjson.dumps(steps))
