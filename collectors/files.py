@@ -11,12 +11,13 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
+    """Returns $COSTMODEL_CACHE, or else costmodel's folder in the user's cache."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "costmodel"
     return Path(os.environ.get("COSTMODEL_CACHE") or default).expanduser().absolute()
 
 
 def digest(key: object) -> str:
-    """A file name for any JSON value."""
+    """Returns a hash of any JSON value that can serve as a file name."""
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
 
 
@@ -35,6 +36,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a file atomically, and makes its folder if there is none."""
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
@@ -46,9 +48,12 @@ def locked(path: Path, *, wait: bool = True, shared: bool = False) -> Iterator[b
     with suppress(FileExistsError):
         path.touch(exist_ok=False)
         path.chmod(0o666)  # other users' jobs take the same locks
+    operation = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    if not wait:
+        operation |= fcntl.LOCK_NB
     with path.open("r+b") as file:
         try:
-            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(file, operation)
         except BlockingIOError:
             held = False
         else:

@@ -56,6 +56,7 @@ KEY = ("task", "dtype", "device", "cache", "family", "family_version", "schedule
 
 
 def check_schema(schema: pa.Schema, path: Path) -> None:
+    """Raises DatasetError unless the file at `path`, which has this schema, is a shard that this release reads."""
     # Files that pandas has filtered and saved lose the metadata, but are still these columns.
     version = (schema.metadata or {}).get(VERSION_KEY, str(VERSION).encode()).decode()
     if version != str(VERSION):

@@ -1,4 +1,4 @@
-"""`costmodel dataset`"""
+"""`costmodel dataset`: summarises, checks, merges, compacts and exports datasets."""
 
 from pathlib import Path
 
@@ -29,8 +29,9 @@ def _summary(options: Options) -> None:
     with progress_bars() as progress:
         summary = summarise(options.dataset(), progress)
     print(f"{summary.rows:,} records in {summary.shards:,} shards, {summary.size_bytes / 1e6:,.1f} MB")
-    for title, table in summary.tables().items() if summary.rows else ():
-        show_table(table, title)
+    if summary.rows:
+        for title, table in summary.tables().items():
+            show_table(table, title)
     for mixture in summary.mixtures():
         print(f"note: {mixture}")
 
@@ -40,7 +41,9 @@ def _validate(options: Options) -> None:
         findings = validate(options.dataset(), progress)
     if findings.faults or not findings.rows:
         raise DatasetError("the dataset is not sound:\n" + "\n".join(findings.faults or ["it has no records"]))
-    print("\n".join([f"{findings.rows:,} records are sound", *(f"note: {note}" for note in findings.notes)]))
+    print(f"{findings.rows:,} records are sound")
+    for note in findings.notes:
+        print(f"note: {note}")
 
 
 def _merge(options: Options) -> None:
@@ -50,13 +53,14 @@ def _merge(options: Options) -> None:
 
 
 def _compact(options: Options) -> None:
+    folder = _dataset_folder(options)
     with progress_bars() as progress:
-        rows = merge([], _own_folder(options), progress)
-    print(f"{_own_folder(options)} now has its {rows:,} records in sorted shards")
+        rows = merge([], folder, progress)
+    print(f"{folder} now has its {rows:,} records in sorted shards")
 
 
 def _card(options: Options) -> None:
-    folder = _own_folder(options)
+    folder = _dataset_folder(options)
     with progress_bars() as progress:
         summary = summarise(folder, progress)
     print(f"wrote {write_card(folder, summary)}")
@@ -68,8 +72,8 @@ def _export(options: Options) -> None:
     print(f"wrote {files:,} T4 files in {options.path('out')}")
 
 
-def _own_folder(options: Options) -> Path:
-    """For the actions that change a dataset in place."""
+def _dataset_folder(options: Options) -> Path:
+    """Returns the one folder that `dataset` names, for the actions that change it in place."""
     folder = options.path("dataset")
     if not list_shards(folder):
         raise DatasetError(f"{folder} is not a folder of shards")

@@ -10,29 +10,33 @@ from costmodel.data.summary import Summary
 
 CARD_FILE = "_CARD.md"  # without the underscore, Parquet readers would take it for a shard
 MARKER = "<!-- `costmodel dataset card` rewrites what follows. Write notes above this line. -->"
+MARKUP = re.compile(r"([\\`*|<>\[\]&]|\b_|_\b)")
 
 
 def write_card(folder: Path, summary: Summary) -> Path:
+    """Writes the card into the dataset's folder, keeping the notes above the marker. Returns its path."""
     path = folder / CARD_FILE
-    notes = (
-        path.read_text(encoding="utf-8").partition(MARKER)[0] if path.exists() else f"# {_text(folder.resolve().name)}"
-    )
+    if path.exists():
+        notes = path.read_text(encoding="utf-8").partition(MARKER)[0]
+    else:
+        notes = f"# {_escaped(folder.resolve().name)}"
     sections = [notes.rstrip(), MARKER, f"{summary.rows:,} records in {summary.size_bytes / 1e6:.1f} MB."]
-    sections += [f"Note: {_text(mixture)}." for mixture in summary.mixtures()]
+    sections += [f"Note: {_escaped(mixture)}." for mixture in summary.mixtures()]
     sections += [f"## {title}\n\n{markdown_table(table)}" for title, table in summary.tables().items()]
     write_text(path, "\n\n".join(sections) + "\n")
     return path
 
 
 def markdown_table(table: pd.DataFrame) -> str:
-    lines = [
-        map(_text, table.columns),
-        ["---"] * table.shape[1],
-        *(map(_text, row) for row in table.itertuples(index=False)),
-    ]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    """Formats a table as Markdown, with its cells escaped."""
+    rule = ["---"] * len(table.columns)
+    lines = [table.columns, rule, *table.itertuples(index=False)]
+    return "\n".join(f"| {' | '.join(map(_escaped, cells))} |" for cells in lines)
 
 
-def _text(value: object) -> str:
-    """Names come from users, and must not become markup."""
-    return "" if pd.isna(value) else re.sub(r"([\\`*|<>\[\]&]|\b_|_\b)", r"\\\1", " ".join(str(value).split()))
+def _escaped(value: object) -> str:
+    """Returns a value as one line of text. Names come from users, and must not become markup."""
+    if pd.isna(value):
+        return ""
+    one_line = " ".join(str(value).split())
+    return MARKUP.sub(r"\\\1", one_line)

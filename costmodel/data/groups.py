@@ -1,10 +1,10 @@
 """Training labels: for each task on each device, its soundly measured programs."""
 
+import functools
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache as memoised
 
 import numpy as np
 import pandas as pd
@@ -14,23 +14,29 @@ import pyarrow.compute as pc
 from collectors.device import Device
 from collectors.errors import DatasetError
 from collectors.schema import SCHEMA
+from costmodel.backends.registry import FAMILIES
 from costmodel.data.reading import Dataset, scan
 from costmodel.data.schedules import recorded_schedule
 from costmodel.data.tally import Tally, row_hashes
 from costmodel.kernels.schedule import Schedule
-from costmodel.programs import chain
-from costmodel.programs.catalog import VERSIONS, program_id
+from costmodel.programs import catalog, chain
 from costmodel.tasks import names
 from costmodel.tasks.operators import RecordedTask, Task
 
 MAX_ROWS = 1_000_000
+HASH_RANGE = 2.0**64
 # A user's kernel changes version with its source, and two versions' timings are never compared.
-GROUP = ["task", "dtype", "device", "custom_version"]
-SOUNDNESS = ["status", "latency_us", "flags"]
+GROUP_KEY = ["task", "dtype", "device", "custom_version"]
+LABEL_COLUMNS = ["status", "latency_us", "flags"]
+PROGRAM_COLUMNS = ["task", "dtype", "device", "family", "family_version", "schedule"]
+DESCRIPTION_COLUMNS = ["task", "dtype", "sizes", "device", "device_spec", "compiler", "driver"]
+TIMING_SCHEMA = pa.schema([SCHEMA.field(name) for name in (*PROGRAM_COLUMNS, "latency_us")])
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
+    """The programs of one task on one device, which a model learns to rank against each other."""
+
     task: Task
     device: Device
     networks: tuple[str, ...]
@@ -38,29 +44,35 @@ class Group:
     latency_us: np.ndarray  # the median, where a program was measured more than once
 
     def only(self, rows: np.ndarray) -> "Group":
+        """Returns the group with only the programs at these positions."""
         return replace(self, schedules=[self.schedules[row] for row in rows], latency_us=self.latency_us[rows])
 
 
 def labelled(table: pa.Table) -> pa.Table:
-    """The rows that give a training label: right, timed, and not in doubt."""
-    latency = pc.field("latency_us")
-    return table.filter(
-        (pc.field("status") == "ok") & (latency > 0) & pc.is_finite(latency) & pc.field("flags").is_null()
-    )
+    """Returns the rows that give a training label: right, timed, and not in doubt."""
+    succeeded = pc.field("status") == "ok"
+    timed = (pc.field("latency_us") > 0) & pc.is_finite(pc.field("latency_us"))
+    unflagged = pc.field("flags").is_null()
+    return table.filter(succeeded & timed & unflagged)
 
 
 def task_index(dataset: Dataset, cache: str | None = None) -> pd.DataFrame:
-    """How many labels each task has, by network and cache mode."""
+    """Counts the labels of each task. The columns are `task`, `network`, `cache` and `rows`.
+
+    `cache` selects a cache mode, and is needed if the dataset has several.
+    """
     tally = Tally(["task", "network", "cache"])
-    for table in scan(dataset, [*tally.keys, *SOUNDNESS], coded=True):
+    for table in scan(dataset, [*tally.keys, *LABEL_COLUMNS], coded=True):
         tally.add(labelled(table))
     index = tally.frame()
     modes = sorted(set(index["cache"].dropna()))
-    if cache is None and len(modes) > 1:
+    if cache is not None:
+        index = index[index["cache"] == cache]
+    elif len(modes) > 1:
         raise DatasetError(f"the dataset mixes {' and '.join(modes)} cache timings; choose with cache={modes[0]}")
-    index = index if cache is None else index[index["cache"] == cache]
     if index.empty:
-        raise DatasetError(f"the dataset has no successful {f'{cache} ' if cache else ''}measurements")
+        wanted = f"{cache} measurements" if cache else "measurements"
+        raise DatasetError(f"the dataset has no successful {wanted}")
     return index
 
 
@@ -72,74 +84,101 @@ def load_groups(
     max_rows: int = MAX_ROWS,
     seed: int = 0,
 ) -> list[Group]:
-    """Past `max_rows`, a seeded sample of the programs is read, so that memory does not grow with the dataset."""
+    """Reads the labels of these tasks, or of all, as a group for each task, dtype and device.
+
+    Past `max_rows`, a seeded sample of the programs is read, so that memory does not grow with the dataset.
+    """
     index = task_index(dataset, cache)
-    index = index if tasks is None else index[index["task"].isin(tasks)]
+    if tasks is not None:
+        index = index[index["task"].isin(tasks)]
     share = max_rows / max(1, index["rows"].sum())
-    described = ["task", "dtype", "sizes", "device", "device_spec", "compiler", "driver"]
-    program = ["task", "dtype", "device", "family", "family_version", "schedule"]
-    kept = pa.schema(map(SCHEMA.field, [*program, "latency_us"]))
-    descriptions, frames = Tally(described), []
-    for table in scan(dataset, list(dict.fromkeys([*described, *program, "cache", *SOUNDNESS])), tasks, coded=True):
-        table = labelled(table if cache is None else table.filter(pc.field("cache") == cache))
-        if share < 1:
-            # By a hash of the program, so that its repeats stay together.
-            table = table.filter(row_hashes(table, ["task", "schedule"], seed) < share * 2.0**64)
-        descriptions.add(table)
-        frames.append(table.select(kept.names).cast(kept).to_pandas())
-    if not frames:
+
+    tally = Tally(DESCRIPTION_COLUMNS)
+    chunks = []
+    for table in _sampled_labels(dataset, tasks, cache, share, seed):
+        tally.add(table)
+        chunks.append(table.select(TIMING_SCHEMA.names).cast(TIMING_SCHEMA).to_pandas())
+    if not chunks:
         return []
-    described_by = descriptions.frame()
-    _report_mixed_toolchains(described_by)
-    sizes, specs = (
-        dict(zip(described_by[a], described_by[b], strict=True))
-        for a, b in (("task", "sizes"), ("device", "device_spec"))
-    )
-    records = _current(pd.concat(frames, ignore_index=True), sizes)
-    networks = index.dropna(subset="network").groupby("task")["network"].unique()
-    medians = records.groupby([*GROUP, "family", "schedule"], sort=True)["latency_us"].median().reset_index()
+    descriptions = tally.frame()
+    task_of = {
+        (row.task, row.dtype): recorded_task(row.task, row.dtype, row.sizes) for row in descriptions.itertuples()
+    }
+    device_of = {row.device: recorded_device(row.device_spec) for row in descriptions.itertuples()}
+    networks_of = index.dropna(subset="network").groupby("task")["network"].unique()
+
+    timings = _without_stale(pd.concat(chunks, ignore_index=True), task_of)
+    _warn_of_mixed_toolchains(descriptions)
+    medians = timings.groupby([*GROUP_KEY, "family", "schedule"], sort=True)["latency_us"].median().reset_index()
     return [
         Group(
-            task=recorded_task(task, dtype, sizes[task]),
-            device=recorded_device(specs[device]),
-            networks=tuple(sorted(networks.get(task, ()))),
+            task=task_of[task, dtype],
+            device=device_of[device],
+            networks=tuple(sorted(networks_of.get(task, ()))),
             schedules=list(map(recorded_schedule, rows["family"], rows["schedule"])),
             latency_us=rows["latency_us"].to_numpy(np.float64),
         )
-        for (task, dtype, device, _), rows in medians.groupby(GROUP, sort=True)
+        for (task, dtype, device, _), rows in medians.groupby(GROUP_KEY, sort=True)
     ]
 
 
 def recorded_task(name: str, dtype: str, sizes: str | None) -> Task:
+    """Rebuilds a task from a record's `task`, `dtype` and `sizes`."""
     if names.is_operator_name(name):
         return names.task(name, dtype)
-    return names.recorded_expression(name, dtype, sizes) or RecordedTask(
-        label=name, dtype=dtype, sizes=tuple(json.loads(sizes).items()) if isinstance(sizes, str) else ()
-    )
+    if expression := names.recorded_expression(name, dtype, sizes):
+        return expression
+    named_sizes = json.loads(sizes) if isinstance(sizes, str) else {}
+    return RecordedTask(label=name, dtype=dtype, sizes=tuple(named_sizes.items()))
 
 
-@memoised
+@functools.cache
 def recorded_device(spec: str) -> Device:
+    """Rebuilds a device from a record's `device_spec`."""
     return Device.from_json(spec)
 
 
-def _current(records: pd.DataFrame, sizes: dict[str, str | None]) -> pd.DataFrame:
-    """Drops the timings of code that our generators no longer make."""
-    current = records["family"].map(VERSIONS)
-    for (name, dtype), rows in records[records["family"] == chain.NAME].groupby(["task", "dtype"]):
-        task = recorded_task(name, dtype, sizes[name])
-        schedules = map(recorded_schedule, rows["family"], rows["schedule"])
-        current.loc[rows.index] = [program_id(task, schedule).family_version for schedule in schedules]
-    stale = current.notna() & (current != records["family_version"])
+def _sampled_labels(
+    dataset: Dataset, tasks: Sequence[str] | None, cache: str | None, share: float, seed: int
+) -> Iterator[pa.Table]:
+    columns = list(dict.fromkeys([*DESCRIPTION_COLUMNS, *PROGRAM_COLUMNS, "cache", *LABEL_COLUMNS]))
+    for table in scan(dataset, columns, tasks, coded=True):
+        if cache is not None:
+            table = table.filter(pc.field("cache") == cache)
+        table = labelled(table)
+        if share < 1:
+            # By a hash of the program, so that its repeats stay together.
+            table = table.filter(row_hashes(table, ["task", "schedule"], seed) < share * HASH_RANGE)
+        yield table
+
+
+def _without_stale(timings: pd.DataFrame, task_of: Mapping[tuple[str, str], Task]) -> pd.DataFrame:
+    """Drops the timings of code that our generators no longer make, and adds the column `custom_version`."""
+    current = _current_versions(timings, task_of)
+    generated = current.notna()
+    stale = generated & (current != timings["family_version"])
     if stale.any():
         warnings.warn(
             f"{stale.sum():,} rows are of another version of their kernel family, and are left out", stacklevel=3
         )
-    return records.assign(custom_version=records["family_version"].where(current.isna(), 0))[~stale]
+    return timings.assign(custom_version=timings["family_version"].where(~generated, 0))[~stale]
 
 
-def _report_mixed_toolchains(described: pd.DataFrame) -> None:
-    for device, rows in described.groupby("device"):
+def _current_versions(timings: pd.DataFrame, task_of: Mapping[tuple[str, str], Task]) -> pd.Series:
+    """Returns the version that each row's program has today, or NaN if none of our generators makes it."""
+    versions = np.full(len(timings), np.nan)
+    for (name, dtype, family), rows in timings.groupby(["task", "dtype", "family"]).indices.items():
+        if family in FAMILIES:
+            versions[rows] = FAMILIES[family].version
+        elif family == chain.NAME:  # whose version depends on its stages
+            schedules = [recorded_schedule(family, text) for text in timings["schedule"].iloc[rows]]
+            versions[rows] = [catalog.program_id(task_of[name, dtype], each).family_version for each in schedules]
+    return pd.Series(versions, timings.index)
+
+
+def _warn_of_mixed_toolchains(descriptions: pd.DataFrame) -> None:
+    for device, rows in descriptions.groupby("device"):
         for column in ("compiler", "driver"):
-            if len(versions := sorted(rows[column].dropna().unique())) > 1:
+            versions = sorted(rows[column].dropna().unique())
+            if len(versions) > 1:
                 warnings.warn(f"the rows of {device} mix {column}s: {'; '.join(versions)}", stacklevel=3)

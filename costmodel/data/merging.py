@@ -11,24 +11,19 @@ import pyarrow.parquet as pq
 
 from collectors.errors import DatasetError
 from collectors.files import locked
+from collectors.journal import STAGED_PREFIX, replace_shards
 from collectors.progress import Progress, silent
 from collectors.schema import KEY, SCHEMA
-from collectors.shards import (
-    STAGED,
-    DamagedShard,
-    list_shards,
-    new_name,
-    opened_for_writing,
-    replace_shards,
-    write_shard,
-)
+from collectors.shards import DamagedShard, list_shards, new_name, opened_for_writing, write_shard
 from costmodel.data.reading import Dataset, scan, shards_of
 from costmodel.data.tally import Tally, row_hashes
 
+# A batch of tasks is held in memory and becomes one shard. It ends at the first task past either limit.
 SHARD_ROWS = 500_000
-SHARD_BYTES = 128 << 20
-COMPRESSION_LEVEL = 3
-PROGRAM = [name for name in KEY if name != "repeat"]
+SHARD_BYTES = 128 << 20  # before compression
+MIN_ROWS_TO_GAUGE = 1000  # in a smaller shard, the dictionaries outweigh the rows
+PROGRAM_KEY = [name for name in KEY if name != "repeat"]
+MEASUREMENT_COLUMNS = ["status", "latency_us", "probe_us", "measured_at"]  # tell one program's measurements apart
 
 
 def merge(sources: Dataset, out: Path, progress: Progress = silent) -> int:
@@ -36,26 +31,22 @@ def merge(sources: Dataset, out: Path, progress: Progress = silent) -> int:
 
     A measurement found twice is kept once. Another measurement of the same program becomes a further repeat.
     """
-    added = shards_of(sources)
+    added = [shard for shard in shards_of(sources) if shard.resolve().parent != out.resolve()]
     with opened_for_writing(out, alone=True):
         old = list_shards(out)
-        for leftover in (*out.glob(f"{STAGED}*"), *out.glob(".*.tmp")):  # of a merge or a job that was killed
+        for leftover in (*out.glob(f"{STAGED_PREFIX}*"), *out.glob(".*.tmp")):  # of a merge or a job that was killed
             leftover.unlink()
-        shards = [*old, *(shard for shard in added if shard.resolve().parent != out.resolve())]
-        batches, staged, rows = list(task_batches(shards)), [], 0
-        for shard in old:
-            if extra := set(pq.read_schema(shard).names) - set(SCHEMA.names):
-                raise DatasetError(
-                    f"{shard} has columns of its own ({', '.join(sorted(extra))}), which rewriting would lose"
-                )
-        for tasks in batches:
-            table = _reconciled(pa.concat_tables(_whole(shards, None, tasks)))
-            staged.append(out / (STAGED + new_name()))
-            write_shard(staged[-1], [table], COMPRESSION_LEVEL)
-            rows += len(table)
-            progress("Writing shards", len(staged), len(batches))
+        batches = task_batches(old + added)
+        _refuse_extra_columns(old)
+        staged = [out / (STAGED_PREFIX + new_name()) for _ in batches]
+        row_count = 0
+        for done, (tasks, path) in enumerate(zip(batches, staged, strict=True), 1):
+            table = _deduplicated(pa.concat_tables(_scan_undamaged(old + added, None, tasks)))
+            write_shard(path, [table])
+            row_count += len(table)
+            progress("Writing shards", done, len(batches))
         replace_shards(out, old, staged)
-    return rows
+    return row_count
 
 
 @contextmanager
@@ -70,43 +61,61 @@ def adding_to(out: Path) -> Iterator[Path]:
                     merge(fresh, out)
 
 
-def _whole(shards: list[Path], columns: list[str] | None, tasks: list[str] | None = None) -> Iterator[pa.Table]:
+def task_batches(shards: list[Path]) -> list[list[str]]:
+    """Returns the shards' tasks in order, cut into lists whose rows fit in memory together."""
+    tally = Tally(["task"])
+    for table in _scan_undamaged(shards, tally.keys):
+        tally.add(table)
+    counts = tally.frame()
+    if counts["task"].isna().any():
+        raise DatasetError("some rows have no task, so they cannot be merged; nothing was changed")
+    batch_rows = min(SHARD_ROWS, SHARD_BYTES // _bytes_per_row(shards))
+    rows_before = counts["rows"].cumsum() - counts["rows"]
+    return [list(batch["task"]) for _, batch in counts.groupby(rows_before // batch_rows)]
+
+
+def _bytes_per_row(shards: list[Path]) -> float:
+    """Estimates the size of the largest rows. One that holds a list of schedule steps takes kilobytes."""
+    footers = [pq.read_metadata(shard) for shard in shards]
+    row_groups = [footer.row_group(0) for footer in footers if footer.num_rows > MIN_ROWS_TO_GAUGE]
+    return max((group.total_byte_size / group.num_rows for group in row_groups), default=1)
+
+
+def _scan_undamaged(
+    shards: list[Path], columns: list[str] | None, tasks: list[str] | None = None
+) -> Iterator[pa.Table]:
+    """Scans the shards, and raises if any is damaged, since rewriting would lose what is left in it."""
     damaged: list[DamagedShard] = []
     yield from scan(shards, columns, tasks, damaged=damaged)
     if damaged:
         raise DatasetError(f"{damaged[0]}; nothing was changed. Move it out of the folder, or resume its job")
 
 
-def task_batches(shards: list[Path]) -> Iterator[list[str]]:
-    """The tasks in order, cut into lists whose rows fit in memory together."""
-    tally = Tally(["task"])
-    for table in _whole(shards, tally.keys):
-        tally.add(table)
-    counts = tally.frame()
-    if counts["task"].isna().any():
-        raise DatasetError("some rows have no task, so they cannot be merged; nothing was changed")
-    groups = (footer.row_group(0) for footer in map(pq.read_metadata, shards) if footer.num_rows > 1000)
-    row_bytes = max((group.total_byte_size / group.num_rows for group in groups), default=1)
-    batch_rows = min(SHARD_ROWS, SHARD_BYTES // row_bytes)  # a list of schedule steps takes kilobytes
-    for _, batch in counts.groupby((counts["rows"].cumsum() - counts["rows"]) // batch_rows):
-        yield list(batch["task"])
+def _refuse_extra_columns(shards: list[Path]) -> None:
+    for shard in shards:
+        extra = sorted(set(pq.read_schema(shard).names) - set(SCHEMA.names))
+        if extra:
+            raise DatasetError(f"{shard} has columns of its own ({', '.join(extra)}), which rewriting would lose")
 
 
-def _reconciled(table: pa.Table) -> pa.Table:
-    programs = row_hashes(table, PROGRAM)
-    rows = pd.DataFrame(
-        {
-            "program": programs,
-            "measurement": row_hashes(table, ["status", "latency_us", "probe_us", "measured_at"], programs),
-            "repeat": table["repeat"].to_numpy(),
-        }
-    ).drop_duplicates()
-    clashes = rows.duplicated(["program", "repeat"])
-    rows = rows[~(clashes & rows["measurement"].isin(rows["measurement"][~clashes]))]  # renumbered by an earlier merge
-    clashes = clashes[rows.index]
-    following = rows.groupby("program")["repeat"].transform("max") + clashes.groupby(rows["program"]).cumsum()
-    repeats = pa.array(rows["repeat"].where(~clashes, following), pa.int16())
-    table = table.take(rows.index.to_numpy()).set_column(
-        SCHEMA.get_field_index("repeat"), SCHEMA.field("repeat"), repeats
-    )
+def _deduplicated(table: pa.Table) -> pa.Table:
+    """Returns the table sorted, with each measurement once, and with a repeat number of its own for each."""
+    programs = row_hashes(table, PROGRAM_KEY)
+    measurements = row_hashes(table, MEASUREMENT_COLUMNS, seed=programs)
+    rows = pd.DataFrame({"program": programs, "measurement": measurements, "repeat": table["repeat"].to_numpy()})
+    rows = rows.drop_duplicates()
+
+    # A row whose number is taken may be here already, under the number that an earlier merge gave it.
+    number_taken = rows.duplicated(["program", "repeat"])
+    already_here = number_taken & rows["measurement"].isin(rows["measurement"][~number_taken])
+    rows = rows[~already_here]
+    number_taken = number_taken[~already_here]
+
+    last_number = rows.groupby("program")["repeat"].transform("max")
+    next_number = last_number + number_taken.groupby(rows["program"]).cumsum()
+    repeats = rows["repeat"].where(~number_taken, next_number)
+
+    field = SCHEMA.field("repeat")
+    table = table.take(rows.index.to_numpy())
+    table = table.set_column(SCHEMA.get_field_index("repeat"), field, pa.array(repeats, field.type))
     return table.sort_by([(name, "ascending") for name in KEY])

@@ -1,4 +1,4 @@
-"""Recorded data as a device."""
+"""Replays a dataset as if it were a device, so that searches can be run and compared without one."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,13 +18,12 @@ from costmodel.data.schedules import recorded_schedule
 from costmodel.data.tally import Tally
 from costmodel.kernels.schedule import Schedule
 from costmodel.programs import catalog
-from costmodel.programs.custom import CustomTask
-from costmodel.tasks.operators import Operator, Task
+from costmodel.tasks.operators import RecordedTask, Task
 
-COLUMNS = ["dtype", "device", "cache", "family", "family_version", "schedule", "status", "flags", "timing"]
-COLUMNS += ["latency_us", "runs_us", "launches", "compile_s", "overhead_s"]
-OPEN_TASKS = 64
-TOTAL_COST_FAMILIES = ("ansor", "autotvm")  # whose overhead includes compiling
+PROGRAM_COLUMNS = ["family", "family_version", "schedule"]
+RESULT_COLUMNS = ["status", "flags", "timing", "latency_us", "runs_us", "launches", "compile_s", "overhead_s"]
+MAX_CACHED_TASKS = 64
+FAMILIES_WITH_TOTAL_COST = ("ansor", "autotvm")  # whose `overhead_s` includes compiling
 
 
 class NotRecorded(DatasetError):
@@ -33,12 +32,15 @@ class NotRecorded(DatasetError):
 
 @dataclass(frozen=True)
 class Recording:
+    """What measuring one program gave, and what it cost."""
+
     measurement: Measurement
     cost_s: float
-    uncounted: tuple[str, ...]
+    uncounted: tuple[str, ...]  # the kinds of cost that the record does not give
 
 
 def recorded_devices(dataset: Dataset) -> dict[str, Device]:
+    """Returns the devices that a dataset has records of, by name."""
     tally = Tally(["device", "device_spec"])
     for table in scan(dataset, tally.keys, coded=True):
         tally.add(table)
@@ -51,68 +53,96 @@ class ReplayRunner:
     replayed = True
 
     def __init__(self, device: str, dataset: Dataset | None = None, cache: CacheMode = CacheMode.COLD) -> None:
-        # Each shipped GPU dataset has its device's name, which spares opening the others.
-        named = dataset is None and SHIPPED.get(device) == (device,)
-        self._dataset = dataset if dataset is not None else [device] if named else ["hopper", "cpu"]
+        self._dataset = _shipped_records_of(device) if dataset is None else dataset
         devices = recorded_devices(self._dataset)
         if device not in devices:
             raise DeviceError(
                 f"unknown device {device!r}; use auto, cpu or cuda, or replay one of {', '.join(devices)}"
             )
-        self.device, self.cache = devices[device], cache
+        self.device = devices[device]
+        self.cache = cache
         self.uncounted: set[str] = set()
         self._spent_s = 0.0
-        self._recorded = lru_cache(OPEN_TASKS)(self._read)
+        self._recordings = lru_cache(MAX_CACHED_TASKS)(self._read_recordings)
 
     def clock_s(self) -> float:
+        """Returns the seconds that the programs replayed so far took to measure."""
         return self._spent_s
 
     def task(self, name: str) -> Task:
-        """A task that is known only from these records."""
+        """Returns a task that is known only from these records."""
         rows = read(self._dataset, task=name, columns=["device", "dtype", "sizes"])
-        for row in rows[rows["device"] == self.device.name].itertuples():
-            return recorded_task(name, row.dtype, row.sizes)
-        raise NotRecorded(f"{self.device.name} has no records of a task called {name!r}")
+        rows = rows[rows["device"] == self.device.name]
+        if rows.empty:
+            raise NotRecorded(f"{self.device.name} has no records of a task called {name!r}")
+        return recorded_task(name, rows["dtype"].iloc[0], rows["sizes"].iloc[0])
 
     def candidates(self, task: Task) -> list[Schedule]:
-        return list(self._recorded(task))
+        return list(self._recordings(task))
 
     def measure(self, task: Task, schedules: Sequence[Schedule]) -> list[Measurement]:
-        recorded = self._recorded(task)
-        if missing := [schedule for schedule in schedules if schedule not in recorded]:
-            raise NotRecorded(f"{missing[0]} was never measured for {task.name} on {self.device.name}")
+        recordings = self._recordings(task)
         for schedule in schedules:
-            self._spent_s += recorded[schedule].cost_s
-            self.uncounted.update(recorded[schedule].uncounted)
-        return [recorded[schedule].measurement for schedule in schedules]
+            if schedule not in recordings:
+                raise NotRecorded(f"{schedule} was never measured for {task.name} on {self.device.name}")
+        for schedule in schedules:
+            self._spent_s += recordings[schedule].cost_s
+            self.uncounted.update(recordings[schedule].uncounted)
+        return [recordings[schedule].measurement for schedule in schedules]
 
-    def _read(self, task: Task) -> dict[Schedule, Recording]:
-        rows = read(self._dataset, task=task.name, columns=COLUMNS)
-        wanted = (rows["device"] == self.device.name) & (rows["dtype"] == task.dtype)
+    def _read_recordings(self, task: Task) -> dict[Schedule, Recording]:
+        columns = ["dtype", "device", "cache", *PROGRAM_COLUMNS, *RESULT_COLUMNS]
+        rows = read(self._dataset, task=task.name, columns=columns)
+        rows = rows[rows["device"] == self.device.name]
+        rows = rows[rows["dtype"] == task.dtype]
+        rows = rows[rows["cache"].isin([self.cache, UNKNOWN])]
         repeats = defaultdict(list)
-        for row in rows[wanted & rows["cache"].isin([self.cache, UNKNOWN])].sort_values(COLUMNS[3:6]).itertuples():
+        for row in rows.sort_values(PROGRAM_COLUMNS).itertuples():
             schedule = recorded_schedule(row.family, row.schedule)
-            ours = isinstance(task, Operator | CustomTask)
-            if not ours or catalog.program_id(task, schedule).family_version == row.family_version:
+            if _is_current(task, schedule, row.family_version):
                 repeats[schedule].append(row)
         if not repeats:
             raise NotRecorded(f"{self.device.name} has no {self.cache} records of {task.name} in {task.dtype}")
-        return {s: Recording(pooled([*map(_measurement, found)]), *_cost(found[0])) for s, found in repeats.items()}
+        return {schedule: _recording(rows) for schedule, rows in repeats.items()}
+
+
+def _shipped_records_of(device: str) -> list[str]:
+    """Returns the shipped datasets to look in. One that has the device's name spares opening the others."""
+    if SHIPPED.get(device) == (device,):
+        return [device]
+    return ["hopper", "cpu"]
+
+
+def _is_current(task: Task, schedule: Schedule, version: int) -> bool:
+    """Whether the recorded code is what would be built today. A task that is known only from records builds none."""
+    if isinstance(task, RecordedTask):
+        return True
+    return catalog.program_id(task, schedule).family_version == version
+
+
+def _recording(repeats: list[Any]) -> Recording:
+    """Pools the repeats of a program, and charges for the first."""
+    first = repeats[0]
+    cost_s = 0.0
+    uncounted = []
+    has_overhead = pd.notna(first.overhead_s)
+    if not (has_overhead and first.family in FAMILIES_WITH_TOTAL_COST):
+        if pd.notna(first.compile_s):
+            cost_s += first.compile_s
+        else:
+            uncounted.append("compiling")
+    if has_overhead:
+        cost_s += first.overhead_s  # which includes the timed launches
+    else:
+        launches = first.launches if pd.notna(first.launches) else 1
+        cost_s += float(sum(first.runs_us)) * launches / 1e6
+        uncounted.append("checking and other overheads")
+    return Recording(pooled([_measurement(row) for row in repeats]), cost_s, tuple(uncounted))
 
 
 def _measurement(row: Any) -> Measurement:
-    # Another tool's latency is not the median of its runs.
-    runs_us = [row.latency_us] if row.timing == "imported" and row.status == "ok" else row.runs_us
+    runs_us = row.runs_us
+    if row.timing == "imported" and row.status == Status.OK:
+        runs_us = [row.latency_us]  # another tool's latency is not the median of its runs
     flags = () if pd.isna(row.flags) else tuple(map(Flag, row.flags.split(",")))
     return Measurement(status=Status(row.status), runs_us=tuple(map(float, runs_us)), flags=flags)
-
-
-def _cost(row: Any) -> tuple[float, tuple[str, ...]]:
-    """Seconds, and what the record does not say. A logged overhead includes the timed launches."""
-    timed_s = float(sum(row.runs_us)) * (1 if pd.isna(row.launches) else row.launches) / 1e6
-    costs = {
-        "compiling": 0 if row.family in TOTAL_COST_FAMILIES and pd.notna(row.overhead_s) else row.compile_s,
-        "checking and other overheads": row.overhead_s,
-    }
-    missing = tuple(name for name, cost in costs.items() if pd.isna(cost))
-    return sum(cost for cost in costs.values() if pd.notna(cost)) + timed_s * pd.isna(row.overhead_s), missing

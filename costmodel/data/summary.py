@@ -12,6 +12,13 @@ from costmodel.data.tally import Tally
 
 TASK_KEYS = ["device", "task", "dtype", "cache", "network", "status", "flags"]
 METHOD_KEYS = ["device", "family", "family_version", "timing", "cache", "sampling", "compiler", "driver", "origin"]
+# A column whose values should agree, what its values are called, and the columns within which they should.
+UNIFORM_COLUMNS = (
+    ("cache", "cache modes", ["device"]),
+    ("compiler", "compilers", ["device"]),
+    ("driver", "drivers", ["device"]),
+    ("family_version", "versions", ["device", "family"]),
+)
 
 
 @dataclass(frozen=True)
@@ -27,40 +34,51 @@ class Summary:
         return int(self.outcomes["rows"].sum())
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        outcomes = self.outcomes
-        counts = {"tasks": ("task", "nunique"), "rows": ("rows", "sum")}
-        devices = outcomes.groupby("device").agg(**counts).reset_index()
-        for position, field in enumerate(("model", "units", "clock_mhz"), 1):
-            devices.insert(position, field, [getattr(self.devices[name], field) for name in devices["device"]])
+        """Returns the tables that the `summary` action and the card show, by title."""
         return {
-            "Devices": devices,
-            "Networks": outcomes.groupby(["network", "dtype"], dropna=False).agg(**counts).reset_index(),
-            "Outcomes": outcomes.groupby(["status", "flags"], dropna=False)["rows"].sum().reset_index(),
+            "Devices": self._device_table(),
+            "Networks": self._tasks_and_rows_by(["network", "dtype"]),
+            "Outcomes": self.outcomes.groupby(["status", "flags"], dropna=False)["rows"].sum().reset_index(),
             "Methods": self.methods.dropna(axis=1, how="all"),
         }
 
     def mixtures(self) -> list[str]:
-        """Timings in the dataset that must not be compared with each other without thought."""
-        return [
-            f"{' '.join(owner)} mixes {what}: {'; '.join(map(str, values))}"
-            for column, what, keys in (
-                ("cache", "cache modes", ["device"]),
-                ("compiler", "compilers", ["device"]),
-                ("driver", "drivers", ["device"]),
-                ("family_version", "versions", ["device", "family"]),
-            )
-            for owner, rows in self.methods.groupby(keys)
-            if len(values := sorted(rows[column].dropna().unique())) > 1
-        ]
+        """Describes the timings in the dataset that must not be compared with each other without thought."""
+        notes = []
+        for column, plural, keys in UNIFORM_COLUMNS:
+            for owner, rows in self.methods.groupby(keys):
+                values = sorted(rows[column].dropna().unique())
+                if len(values) > 1:
+                    notes.append(f"{' '.join(owner)} mixes {plural}: {'; '.join(map(str, values))}")
+        return notes
+
+    def _device_table(self) -> pd.DataFrame:
+        table = self._tasks_and_rows_by(["device"]).dropna(subset="device")
+        devices = [self.devices[name] for name in table["device"]]
+        table["model"] = [device.model for device in devices]
+        table["units"] = [device.units for device in devices]
+        table["clock_mhz"] = [device.clock_mhz for device in devices]
+        return table[["device", "model", "units", "clock_mhz", "tasks", "rows"]]
+
+    def _tasks_and_rows_by(self, keys: list[str]) -> pd.DataFrame:
+        groups = self.outcomes.groupby(keys, dropna=False)
+        return groups.agg(tasks=("task", "nunique"), rows=("rows", "sum")).reset_index()
 
 
 def summarise(dataset: Dataset, progress: Progress = silent) -> Summary:
-    tallies = Tally(TASK_KEYS), Tally(METHOD_KEYS), Tally(["device", "device_spec"])
-    columns = list(dict.fromkeys(key for tally in tallies for key in tally.keys))
+    """Counts a dataset's rows by task, outcome and method."""
+    outcomes = Tally(TASK_KEYS)
+    methods = Tally(METHOD_KEYS)
+    devices = Tally(["device", "device_spec"])
+    columns = list(dict.fromkeys(outcomes.keys + methods.keys + devices.keys))
     for table in scan(dataset, columns, coded=True, progress=progress):
-        for tally in tallies:
+        for tally in (outcomes, methods, devices):
             tally.add(table)
-    outcomes, methods, specs = (tally.frame() for tally in tallies)
     shards = shards_of(dataset)
-    devices = {row.device: recorded_device(row.device_spec) for row in specs.itertuples()}
-    return Summary(len(shards), sum(shard.stat().st_size for shard in shards), outcomes, methods, devices)
+    return Summary(
+        shards=len(shards),
+        size_bytes=sum(shard.stat().st_size for shard in shards),
+        outcomes=outcomes.frame(),
+        methods=methods.frame(),
+        devices={row.device: recorded_device(row.device_spec) for row in devices.frame().itertuples()},
+    )

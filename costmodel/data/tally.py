@@ -1,4 +1,4 @@
-"""Counts by key over a stream of tables, in memory that grows with the keys and not with the rows."""
+"""Counts and hashes the rows of Arrow tables, for datasets that are too large to hold in memory."""
 
 from collections.abc import Sequence
 
@@ -6,40 +6,57 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-MOST_PARTS = 64
+MAX_PARTIAL_COUNTS = 64  # tables of counts that are held before they are added up
+NULL_HASH = np.uint64(1)
 
 
 class Tally:
+    """Counts rows by key over a stream of tables. Its memory grows with the keys, and not with the rows."""
+
     def __init__(self, keys: Sequence[str]) -> None:
         self.keys = list(keys)
-        self._parts: list[pa.Table] = []
+        self._partial_counts: list[pa.Table] = []
 
     def add(self, table: pa.Table) -> None:
-        counted = table.select(self.keys).unify_dictionaries().group_by(self.keys).aggregate([([], "count_all")])
-        # Each table has its own dictionaries, so the keys are spelt out before parts meet.
-        columns = [c.cast(c.type.value_type) if pa.types.is_dictionary(c.type) else c for c in counted.columns]
-        self._parts.append(pa.table(columns, [*self.keys, "rows"]))
-        if len(self._parts) > MOST_PARTS:
-            self._merge()
+        counts = table.select(self.keys).unify_dictionaries().group_by(self.keys).aggregate([([], "count_all")])
+        # Each table has its own dictionaries, so the keys are decoded before counts meet.
+        columns = [_decoded(column) for column in counts.columns]
+        self._partial_counts.append(pa.table(columns, [*self.keys, "rows"]))
+        if len(self._partial_counts) > MAX_PARTIAL_COUNTS:
+            self._partial_counts = [self._total()]
 
     def frame(self) -> pd.DataFrame:
-        """A row for each key, with its count in `rows`."""
-        if not self._parts:
+        """Returns a row for each key, in order, with its count in the column `rows`."""
+        if not self._partial_counts:
             return pd.DataFrame(columns=[*self.keys, "rows"])
-        self._merge()
-        return self._parts[0].sort_by([(key, "ascending") for key in self.keys]).to_pandas()
+        return self._total().sort_by([(key, "ascending") for key in self.keys]).to_pandas()
 
-    def _merge(self) -> None:
-        summed = pa.concat_tables(self._parts).group_by(self.keys).aggregate([("rows", "sum")])
-        self._parts = [summed.rename_columns([*self.keys, "rows"])]
+    def _total(self) -> pa.Table:
+        summed = pa.concat_tables(self._partial_counts).group_by(self.keys).aggregate([("rows", "sum")])
+        return summed.rename_columns([*self.keys, "rows"])
 
 
 def row_hashes(table: pa.Table, columns: Sequence[str], seed: int | np.ndarray = 0) -> np.ndarray:
-    """64 bits for each row, which depend only on the seed (or its own seed) and its values in these columns."""
+    """Returns 64 bits for each row, which depend only on its values in these columns and on the seed.
+
+    The seed is one number, or one for each row, such as the hashes of other columns.
+    """
     hashes = np.full(len(table), seed, np.uint64)
     for name in columns:
-        coded = table[name].combine_chunks().dictionary_encode()
-        values = coded.dictionary.cast(pa.int64()) if pa.types.is_timestamp(coded.type.value_type) else coded.dictionary
-        of_value = np.append(pd.util.hash_array(values.to_numpy(zero_copy_only=False), categorize=False), np.uint64(1))
-        hashes = pd.util.hash_array(hashes) ^ of_value[coded.indices.fill_null(-1).to_numpy()]
+        hashes = pd.util.hash_array(hashes) ^ _value_hashes(table[name])
     return pd.util.hash_array(hashes)
+
+
+def _value_hashes(column: pa.ChunkedArray) -> np.ndarray:
+    """Hashes each distinct value once, since most columns repeat a few long strings."""
+    encoded = column.combine_chunks().dictionary_encode()
+    values = encoded.dictionary
+    if pa.types.is_timestamp(values.type):
+        values = values.cast(pa.int64())
+    distinct_hashes = pd.util.hash_array(values.to_numpy(zero_copy_only=False), categorize=False)
+    null_position = len(distinct_hashes)
+    return np.append(distinct_hashes, NULL_HASH)[encoded.indices.fill_null(null_position).to_numpy()]
+
+
+def _decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column

@@ -9,17 +9,20 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from collectors.device import Device
 from collectors.measurement import CacheMode, Status
 from collectors.platforms import PLATFORMS
 from collectors.progress import Progress, silent
 from collectors.schema import KEY, UNKNOWN
 from collectors.shards import DamagedShard
-from costmodel.data.groups import labelled
+from costmodel.data.groups import LABEL_COLUMNS, labelled
 from costmodel.data.reading import Dataset, scan
 from costmodel.data.summary import summarise
 from costmodel.data.tally import Tally, row_hashes
 
-PROBE_BINS_PER_DOUBLING = 32
+MEDIAN_TOLERANCE = 1e-4  # relative; latencies and raw timings are stored as float32
+PROBE_BINS_PER_DOUBLING = 32  # the probe's times are counted in a logarithmic histogram
+USUAL_PROBE_QUANTILE = 0.25
 
 
 @dataclass(frozen=True)
@@ -30,61 +33,78 @@ class Findings:
 
 
 def validate(dataset: Dataset, progress: Progress = silent) -> Findings:
+    """Checks the shards' checksums and every row. Only a dataset without faults gets notes."""
     damaged: list[DamagedShard] = []
-    broken: Counter[str] = Counter()
-    hashes, probes = [np.empty(0, np.uint64)], Tally(["device", "bin"])
+    violations: Counter[str] = Counter()
+    key_hashes = [np.empty(0, np.uint64)]
+    probes = Tally(["device", "bin"])
     for table in scan(dataset, damaged=damaged, coded=True, progress=progress):
-        for rule, breaks in _rules(table):
-            broken[rule] += int(np.sum(breaks))
-        hashes.append(row_hashes(table, KEY))
-        timed = labelled(table.select(["device", "probe_us", "status", "latency_us", "flags"])).filter(
-            pc.field("probe_us") > 0
-        )
-        probes.add(
-            timed.append_column("bin", pc.round(pc.multiply(pc.log2(timed["probe_us"]), PROBE_BINS_PER_DOUBLING)))
-        )
-    keys = np.concatenate(hashes)
+        for rule, violated in _violations(table):
+            violations[rule] += int(np.sum(violated))
+        key_hashes.append(row_hashes(table, KEY))
+        probes.add(_probe_bins(table))
+    keys = np.concatenate(key_hashes)
     keys.sort()
-    broken["repeat the program and repeat number of another row"] = int((keys[1:] == keys[:-1]).sum())
-    faults = [*map(str, damaged), *(f"{count:,} rows {rule}" for rule, count in broken.items() if count)]
+    violations["repeat the program and repeat number of another row"] = int((keys[1:] == keys[:-1]).sum())
+
+    faults = [str(damage) for damage in damaged]
+    faults += [f"{count:,} rows {rule}" for rule, count in violations.items() if count]
     if faults:
-        return Findings(len(keys), faults, [])
+        return Findings(len(keys), faults, notes=[])
     summary = summarise(dataset)
-    kinds = {name: device.kind for name, device in summary.devices.items()}
-    return Findings(len(keys), [], [*summary.mixtures(), *_drift(probes.frame(), kinds)])
+    return Findings(len(keys), faults=[], notes=[*summary.mixtures(), *_drift_notes(probes.frame(), summary.devices)])
 
 
-def _rules(table: pa.Table) -> Iterator[tuple[str, np.ndarray]]:
+def _violations(table: pa.Table) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields each way in which a row can be wrong, with a mask of the rows that are."""
+
     def among(column: str, values: Sequence[str]) -> np.ndarray:
         return pc.is_in(table[column], pa.array([str(value) for value in values])).to_numpy()
 
-    ok, latency = among("status", [Status.OK]), table["latency_us"].to_numpy()
     for column in (*KEY, "device_spec"):
         yield f"have no {column}", table[column].is_null().to_numpy()
     yield "have an unknown status", ~among("status", list(Status))
     yield "have an unknown cache mode", ~among("cache", [*CacheMode, UNKNOWN])
+
+    ok = among("status", [Status.OK])
+    latency_us = table["latency_us"].to_numpy()
+    timed = np.isfinite(latency_us) & (latency_us > 0)
     yield "failed, yet have a latency", ~ok & table["latency_us"].is_valid().to_numpy()
-    timed = np.isfinite(latency) & (latency > 0)
     yield "are ok, yet have no positive, finite latency", ok & ~timed
-    yield (
-        "have a latency that is not the median of their raw timings",
-        ok & timed & ~among("timing", ["imported"]) & ~np.isclose(latency, _medians(table["runs_us"]), 1e-4, 0),
-    )
+
+    timed_by_us = ok & timed & ~among("timing", ["imported"])
+    is_median = np.isclose(latency_us, _medians(table["runs_us"]), rtol=MEDIAN_TOLERANCE, atol=0)
+    yield "have a latency that is not the median of their raw timings", timed_by_us & ~is_median
 
 
 def _medians(lists: pa.ChunkedArray) -> np.ndarray:
-    lengths, values = pc.list_value_length(lists).fill_null(0).to_numpy(), pc.list_flatten(lists).to_numpy()
-    starts, medians = np.cumsum(lengths) - lengths, np.full(len(lengths), np.nan)
+    """Returns the median of each list, or NaN for an empty one. Lists of one length are taken together."""
+    values = pc.list_flatten(lists).to_numpy()
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    starts = np.cumsum(lengths) - lengths
+    medians = np.full(len(lengths), np.nan)
     for length in np.unique(lengths[lengths > 0]):
         rows = lengths == length
         medians[rows] = np.median(values[starts[rows, None] + np.arange(length)], axis=1)
     return medians
 
 
-def _drift(probes: pd.DataFrame, kinds: Mapping[str, str]) -> Iterator[str]:
-    """A job that starts on a busy device takes that for usual, and only the other jobs' probes can tell."""
-    for device, bins in probes.groupby("device"):
-        usual = bins["bin"][bins["rows"].cumsum() >= bins["rows"].sum() / 4].min()
-        ratio = PLATFORMS[kinds[device]].busy_ratio
-        if slow := bins["rows"][bins["bin"] > usual + PROBE_BINS_PER_DOUBLING * np.log2(ratio)].sum():
-            yield f"{slow:,} unflagged rows of {device} were timed while its probe ran over {ratio} times too slow"
+def _probe_bins(table: pa.Table) -> pa.Table:
+    """Returns the labelled rows that have a probe time, with that time's histogram bin in the column `bin`."""
+    rows = labelled(table.select(["device", "probe_us", *LABEL_COLUMNS])).filter(pc.field("probe_us") > 0)
+    bins = pc.round(pc.multiply(pc.log2(rows["probe_us"]), PROBE_BINS_PER_DOUBLING))
+    return rows.append_column("bin", bins)
+
+
+def _drift_notes(probes: pd.DataFrame, devices: Mapping[str, Device]) -> Iterator[str]:
+    """Reports rows that were timed on a slowed device and not flagged.
+
+    A job that starts on a busy device takes that for usual, and only the other jobs' probes can tell.
+    """
+    for name, histogram in probes.groupby("device"):
+        counts = histogram["rows"]
+        usual_bin = histogram["bin"][counts.cumsum() >= USUAL_PROBE_QUANTILE * counts.sum()].min()
+        ratio = PLATFORMS[devices[name].kind].busy_ratio
+        slow_rows = counts[histogram["bin"] > usual_bin + PROBE_BINS_PER_DOUBLING * np.log2(ratio)].sum()
+        if slow_rows:
+            yield f"{slow_rows:,} unflagged rows of {name} were timed while its probe ran over {ratio} times too slow"

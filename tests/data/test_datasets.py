@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import costmodel
-from collectors import shards
+from collectors import journal
 from collectors.schema import SCHEMA, VERSION_KEY
 from collectors.shards import list_shards, opened_for_writing
 from costmodel.data import merging
@@ -165,14 +165,14 @@ def test_merging_keeps_every_measurement_once(tmp_path):
     assert validate(tmp_path / "out").faults == []
 
 
-@pytest.mark.parametrize("dies_in", ["write_text", "_finish_replacing", None])
+@pytest.mark.parametrize("dies_in", ["write_text", "finish_swap", None])
 def test_compaction_loses_nothing_wherever_it_dies(tmp_path, monkeypatch, dies_in):
     for index in range(6):
         store(tmp_path, [row(index, task=f"linear-{64 + index % 3}x64x64")])
     monkeypatch.setattr(merging, "SHARD_ROWS", 4)
     if dies_in:
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(shards, dies_in, lambda *_: 1 / (not list(tmp_path.glob("_staged*"))))
+            patch.setattr(journal, dies_in, lambda *_: 1 / (not list(tmp_path.glob("_staged*"))))
             merge([], tmp_path)
         assert (
             sorted(costmodel.read(tmp_path)["latency_us"])
