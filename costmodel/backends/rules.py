@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     import pandas as pd
 
-MAX_PADDING_RATIO = 4
-MAX_IDLE_RATIO = 3
-MAX_ROOFLINE_RATIO = 1.6
+# How many times worse than the best schedule of its space a schedule may be.
+MAX_PADDING_RATIO = 4  # in the share of its tiles that is not padding
+MAX_IDLE_RATIO = 3  # in the share of the device that it keeps busy
+MAX_ROOFLINE_RATIO = 1.6  # in the analytic estimate of its time
 
 
 class Rule(NamedTuple):
+    """A reason to drop schedules. The user is shown the name and the reason of the first rule that each breaks."""
+
     name: str
     reason: str
     breaks: Callable[["pd.DataFrame"], "pd.Series"]  # of a table that has a row of plan facts for each schedule

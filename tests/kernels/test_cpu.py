@@ -20,20 +20,22 @@ def sizes(most):
     return st.one_of(st.integers(1, 9), st.integers(1, most))
 
 
-def without_options(program):
-    return Program(tuple(replace(step, source=replace(step.source, options=())) for step in program.steps))
+def with_emulated_vectors(program):
+    """For a CPU that lacks its instructions: the compiler splits the same source's vectors into narrower ones.
+
+    Only the source is then under test, and optimising the split vectors in full would take five times as long.
+    """
+    return Program(tuple(replace(step, source=replace(step.source, options=("-Og",))) for step in program.steps))
 
 
 @st.composite
 def tasks(draw):
     if draw(st.booleans()):
         return Linear(m=draw(sizes(420)), n=draw(sizes(420)), k=draw(sizes(700)), dtype="float32")
-    height, width, size, padding = (
-        draw(sizes(18)),
-        draw(sizes(18)),
-        draw(st.integers(1, 5)),
-        draw(st.sampled_from([0, 1, 2, 6])),
-    )
+    height = draw(sizes(18))
+    width = draw(sizes(18))
+    size = draw(st.integers(1, 5))
+    padding = draw(st.sampled_from([0, 1, 2, 6]))
     assume(size <= min(height, width) + 2 * padding)
     others = {
         "batch": draw(st.integers(1, 2)),
@@ -52,9 +54,8 @@ def test_any_program_of_any_task_matches_the_reference(collector, cpu, isas, tas
     space = catalog.space(task, device)
     schedules = [space[picker.randrange(len(space))] for _ in range(3)]
     programs = [catalog.program(task, schedule, device) for schedule in schedules]
-    # Where this CPU lacks the instructions, the compiler splits the same source's vectors into narrower ones.
     programs = [
-        program if schedule["isa"] in cpu.device.isas else without_options(program)
+        program if schedule["isa"] in cpu.device.isas else with_emulated_vectors(program)
         for schedule, program in zip(schedules, programs, strict=True)
     ]
     data = replace(catalog.check_data(task, device), launches=1)
