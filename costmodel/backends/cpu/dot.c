@@ -1,6 +1,7 @@
 // Dot products: vectors run along K, so neither operand is transposed and b is read once for each block of rows.
 // That suits a thin a. Knobs: LANES MR NR.
 
+// The horizontal sum of a vector.
 INLINE float total(vec v) {
   union { vec whole; quad parts[LANES / 4]; } split = {v};
   quad sum = split.parts[0];

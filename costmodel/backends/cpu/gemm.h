@@ -18,7 +18,7 @@ INLINE void copy_values(float* to, const float* from, long length) {
 }
 
 // NAME_span gives `length` values of an operand: in place where they are contiguous and `copy` is off, else in `to`.
-// NAME_rows does so for `wanted` rows. Those past `valid` repeat the last, so that edge tiles read nothing out of bounds.
+// NAME_rows does so for `wanted` rows. Those past `valid` repeat the last, so that edge tiles stay in bounds.
 #define DEFINE_OPERAND(name)                                                                                          \
   INLINE const float* name##_span(const Frame* f, long batch, long across, long start, long length, long copy,        \
                                   float* to) {                                                                        \
@@ -47,7 +47,8 @@ INLINE void copy_values(float* to, const float* from, long length) {
 DEFINE_OPERAND(a)
 DEFINE_OPERAND(b)
 
-// The epilogue, for a rectangle of the output whose sums lie `stride` apart and may be read a vector too far.
+// The epilogue, for a rectangle of the output whose rows of accumulators lie `stride` apart.
+// It may read a vector past the end of each.
 OUTLINE void finish_block(const Frame* f, long batch, long top, long height, long left, long width, const float* sums,
                           long stride) {
   for (long i = top; i < top + height; i++, sums += stride)
@@ -64,7 +65,8 @@ OUTLINE void finish_block(const Frame* f, long batch, long top, long height, lon
     }
 }
 
-// A thread's share of one batch, and of packing that batch's b in advance.
+// A thread's share of one batch. Each family defines `compute`, which multiplies it, and `prepare`, which packs one
+// of `parts` shares of that batch's b in advance.
 struct Job { const Frame* f; const struct Problem* p; float *scratch, *packed; long batch, row_part, column_part; };
 static void compute(struct Job job);
 static void prepare(struct Job job, long part, long parts);

@@ -12,7 +12,9 @@ void kernel(void** arguments) {
   for (long part = 0; part < p.parts; part++) {
     const Frame frame = FRAME((arguments + 1));
     const struct Range mine = share(p.outer * down * across, 1, part, p.parts);
-    long outer = mine.begin / (down * across), top = mine.begin / across % down * p.height, left = mine.begin % across * p.width;
+    long outer = mine.begin / (down * across),
+         top = mine.begin / across % down * p.height,
+         left = mine.begin % across * p.width;
     for (long item = mine.begin; item < mine.end; item++) {
       tile(&frame, outer, top, least(p.rows, top + p.height), left, least(p.columns, left + p.width));
       if ((left += p.width) >= p.columns && (left = 0, (top += p.height) >= p.rows)) top = 0, outer++;

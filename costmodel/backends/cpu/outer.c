@@ -1,5 +1,6 @@
-// Knobs: LANES MR NV SWAP. With SWAP, b is x and a is w, which is read in place: that suits a small M. The sums are then
-// the output's transpose. With PACKED, b is frozen and its panels are made in advance, each holding all of K.
+// A blocked GEMM of outer products. Knobs: LANES MR NV SWAP.
+// With SWAP, b is x and a is w, which is read in place: that suits a small M. The accumulators are then the output's
+// transpose. With PACKED, b is frozen and its panels are made in advance, each holding all of K.
 
 INLINE float* packed_panel(struct Job job, long j, long k) {
   return job.packed + ((job.batch * ceil_div(job.p->N, NR) + j / NR) * job.p->K + k) * NR;
@@ -51,7 +52,7 @@ static void compute(struct Job job) {
         const float* b = PACKED ? packed_panel(job, j0, k) : panels;
         if (!PACKED && (i0 == rows.begin || depth < p->K))  // panels that hold all of K serve every block of rows
           pack_panels(f, batch, j0, width, k, depth, copies, panels, apart);
-        // Each tile fetches a little of the next block of b, and of the next strip, so that no burst of misses stalls it.
+        // Each tile prefetches a little of b's next block and of the next strip, so that no burst of misses stalls it.
         const long slice = ceil_div(depth, ceil_div(width, NR));
         const char* next_block = PACKED ? (const char*)packed_panel(job, next_j, next_k) : 0;
         tile.pace = PACKED ? least(64, ceil_div(16 * NR, strips)) : 16;
@@ -69,7 +70,8 @@ static void compute(struct Job job) {
             const long across = least(NR, width - j), here = FINISH_IN_REGISTERS && last;
             tile.c = c + j, tile.left = j0 + j, tile.finishing = here && valid == MR && across == NR ? f : 0;
             for (long r = 0; !SWAP && last && r < MR; r++)
-              UNROLL for (int v = 0; v < NR; v += LINE_VALUES) prefetch_finish(f, batch, tile.top + r, tile.left, v + 15);
+              UNROLL for (int v = 0; v < NR; v += LINE_VALUES)
+                prefetch_finish(f, batch, tile.top + r, tile.left, v + 15);
             micro_kernel(valid, ceil_div(across, LANES), &tile);
             if (here && !tile.finishing) finish_block(f, batch, tile.top, valid, tile.left, across, tile.c, stride);
           }

@@ -1,4 +1,5 @@
-// Outer products: MR values of a are broadcast against NV vectors of b, which is first copied into panels of NR columns.
+// The outer-product micro-kernel: MR values of a are broadcast against NV vectors of b, which is first packed into
+// panels of NR columns.
 #define NR (NV * LANES)
 
 #ifdef __clang__
@@ -11,7 +12,8 @@
 #if LANES == 4
 #define QUADS(a, b, c, d) a, b, c, d
 #elif LANES == 8
-#define QUADS(a, b, c, d) LANE_OF(a, 0), LANE_OF(b, 0), LANE_OF(c, 0), LANE_OF(d, 0), LANE_OF(a, 4), LANE_OF(b, 4), LANE_OF(c, 4), LANE_OF(d, 4)
+#define QUADS(a, b, c, d) LANE_OF(a, 0), LANE_OF(b, 0), LANE_OF(c, 0), LANE_OF(d, 0), \
+                          LANE_OF(a, 4), LANE_OF(b, 4), LANE_OF(c, 4), LANE_OF(d, 4)
 #else
 #define QUAD(a, b, c, d, at) LANE_OF(a, at), LANE_OF(b, at), LANE_OF(c, at), LANE_OF(d, at)
 #define QUADS(a, b, c, d) QUAD(a, b, c, d, 0), QUAD(a, b, c, d, 4), QUAD(a, b, c, d, 8), QUAD(a, b, c, d, 12)
@@ -27,7 +29,8 @@ INLINE vec quads(const float* const* rows, long k) {
           : "=v"(v) : "m"(QUAD_OF(0)), "m"(QUAD_OF(4)), "m"(QUAD_OF(8)), "m"(QUAD_OF(12)));
   return v;
 #elif AVX2
-  return __builtin_ia32_vinsertf128_ps256(__builtin_shufflevector(QUAD_OF(0), QUAD_OF(0), 0, 1, 2, 3, -1, -1, -1, -1), QUAD_OF(4), 1);
+  return __builtin_ia32_vinsertf128_ps256(__builtin_shufflevector(QUAD_OF(0), QUAD_OF(0), 0, 1, 2, 3, -1, -1, -1, -1),
+                                          QUAD_OF(4), 1);
 #else
   vec v = {0};
   UNROLL for (int i = 0; i < LANES; i++) v[i] = rows[i / 4 * 4][k + i % 4];
@@ -63,7 +66,8 @@ OUTLINE void pack_panels(const Frame* f, long batch, long left, long width, long
     long j = 0;
     for (; j + NR <= width; j += NR, to += apart)
       UNROLL for (int v = 0; v < NR; v += LANES) AT(to + v) = AT(line + j + v);
-    for (int v = 0; v < NR && j < width; v += LANES) AT(to + v) = j + v < width ? load(line + j + v, first(width - j - v, 1)) : splat(0);
+    for (int v = 0; v < NR && j < width; v += LANES)
+      AT(to + v) = j + v < width ? load(line + j + v, first(width - j - v, 1)) : splat(0);
   }
 #else
   const float* rows[LANES];
@@ -83,7 +87,7 @@ struct Tile {
   long pace;
   float* c;
   long stride, accumulate;
-  const Frame* finishing;  // with it, the sums go through the epilogue to the output instead of to c
+  const Frame* finishing;  // with it, the accumulators go through the epilogue to the output, and not to c
   long batch, top, left;
 };
 
@@ -103,7 +107,8 @@ INLINE void multiply(const int rows, const int vectors, const struct Tile* t) {
   const long depth = t->depth, pace = t->pace;
   UNROLL for (int i = 0; i < rows; i++) {
     row[i] = t->a[i];
-    UNROLL for (int j = 0; j < vectors; j++) sums[i][j] = t->accumulate ? AT(t->c + i * t->stride + j * LANES) : (vec){0};
+    UNROLL for (int j = 0; j < vectors; j++)
+      sums[i][j] = t->accumulate ? AT(t->c + i * t->stride + j * LANES) : (vec){0};
   }
   long k = 0;
   if (rows * vectors > MR * NV / 2)  // small edge tiles are not worth the compiler's time

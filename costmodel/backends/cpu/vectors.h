@@ -11,7 +11,7 @@
 #define AVX512 (LANES == 16 && __AVX512F__)
 #define AVX2 (LANES == 8 && __AVX2__)
 
-// Sums must have the aligned type: with the other, GCC copies and spills them.
+// Accumulators must have the aligned type: with the other, GCC copies and spills them.
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int ivec __attribute__((vector_size(4 * LANES)));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4)));
@@ -53,7 +53,9 @@ INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec broadcast(const float* address) { return splat(*address); }
 INLINE ivec chosen(unsigned mask) { return ((int)mask & 1 << LANE.all) != 0; }
 INLINE vec choose(ivec test, vec a, vec b) { return (vec)((test & (ivec)a) | (~test & (ivec)b)); }
-INLINE vec only(lanes mask, int u, vec a, vec b) { return PART(mask, u) == WHOLE ? a : choose(chosen(PART(mask, u)), a, b); }
+INLINE vec only(lanes mask, int u, vec a, vec b) {
+  return PART(mask, u) == WHOLE ? a : choose(chosen(PART(mask, u)), a, b);
+}
 INLINE vec ramp(long start, long step, int u) {
   return (float)(start + u * LANES * step) + __builtin_convertvector(LANE.all, vec) * (float)step;
 }

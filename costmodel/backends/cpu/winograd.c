@@ -47,6 +47,7 @@ INLINE float* packed_panel(struct Job job, long j) {
   return job.packed + (job.batch * ceil_div(job.p->N, NR) + j / NR) * POINTS * job.p->K * NR;
 }
 
+// The filter transform, into packed panels.
 static void prepare(struct Job job, long part, long parts) {
   const struct Range columns = share(job.p->N, NR, part, parts);
   const long K = job.p->K;
@@ -70,6 +71,7 @@ static void prepare(struct Job job, long part, long parts) {
   }
 }
 
+// Where a tile starts.
 struct Corner { long image, top, left; };
 
 INLINE struct Corner corner(const Frame* f, count tile) {
@@ -77,8 +79,9 @@ INLINE struct Corner corner(const Frame* f, count tile) {
   return (struct Corner){tile / (down * across), tile / across % down * TILE, tile % across * TILE};
 }
 
-// One tile's channels, to each of the points' planes, which lie `apart` vectors.
-OUTLINE void spread(const Frame* f, long batch, long tile, long K, float* copies, const float* zeros, vec* to, long apart) {
+// The input transform: one tile's channels go to each of the points' planes, which lie `apart` vectors.
+OUTLINE void spread(const Frame* f, long batch, long tile, long K, float* copies, const float* zeros, vec* to,
+                    long apart) {
   const struct Corner c = corner(f, tile);
   const long rows = IMAGE_ROWS + 2, columns = IMAGE_COLUMNS + 2, valid = least(SIDE, columns - c.left);
   const float* pixels[SIDE][SIDE];
@@ -98,6 +101,7 @@ OUTLINE void spread(const Frame* f, long batch, long tile, long K, float* copies
   }
 }
 
+// The output transform and the epilogue, for `width` channels of one tile.
 OUTLINE void collect(const Frame* given, long batch, long tile, long left, long width, const vec* sums, long apart) {
   const Frame frame = *given, *f = &frame;
   const struct Corner c = corner(f, tile);

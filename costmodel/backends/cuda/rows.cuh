@@ -1,7 +1,8 @@
 // ACROSS threads sweep a row together. With ITEMS, each keeps that many vectors in registers, so memory is read once.
 #if ITEMS
 #define EACH_VECTOR(i, end) \
-  _Pragma("unroll") for (int item = 0; item < ITEMS; item++) if (const offset i = (item * ACROSS + threadIdx.x % ACROSS) * U; i < (end))
+  _Pragma("unroll") for (int item = 0; item < ITEMS; item++) \
+    if (const offset i = (item * ACROSS + threadIdx.x % ACROSS) * U; i < (end))
 #else
 #define EACH_VECTOR(i, end) for (offset i = threadIdx.x % ACROSS * U; i < (end); i += ACROSS * U)
 #endif
@@ -15,7 +16,8 @@ template <class Combine> INLINE float total(const float* v, Combine combine) {
   float result = v[0];
   EACH if (u) result = combine(result, v[u]);
 #pragma unroll
-  for (int apart = 1; apart < 32 && apart < ACROSS; apart *= 2) result = combine(result, __shfl_xor_sync(~0u, result, apart));
+  for (int apart = 1; apart < 32 && apart < ACROSS; apart *= 2)
+    result = combine(result, __shfl_xor_sync(~0u, result, apart));
   if (ACROSS > 32) {
     __shared__ float warps[32];
     const int mine = threadIdx.x / ACROSS * (ACROSS / 32);

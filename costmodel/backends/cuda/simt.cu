@@ -25,13 +25,15 @@ __device__ inline float narrow(float value) { return value; }
 // Neighbouring threads copy what lies together in memory: values of K, or rows if TRANSPOSED.
 #define EACH_COPY(PASSES, ROWS, TRANSPOSED)                                                                     \
   _Pragma("unroll") for (int i = 0; i < PASSES; i++)                                                            \
-    if (const int at = i * THREADS + threadIdx.x, row = TRANSPOSED ? at % ROWS : at / BK, k = TRANSPOSED ? at / ROWS : at % BK; \
+    if (const int at = i * THREADS + threadIdx.x, row = TRANSPOSED ? at % ROWS : at / BK,                       \
+                  k = TRANSPOSED ? at / ROWS : at % BK;                                                         \
         at < ROWS * BK)
 #define FETCH(name, next, PASSES, ROWS, TRANSPOSED, row0, rows)                                                 \
   EACH_COPY(PASSES, ROWS, TRANSPOSED) {                                                                         \
     const int down = row0 + row, deep = step * BK + k;                                                          \
     next[i] = 0;                                                                                                \
-    if (down < rows && deep < p.K) name##_values(&frame, batch, TRANSPOSED ? deep : down, TRANSPOSED ? down : deep, 0, ALL, next + i); \
+    if (down < rows && deep < p.K)                                                                              \
+      name##_values(&frame, batch, TRANSPOSED ? deep : down, TRANSPOSED ? down : deep, 0, ALL, next + i);       \
   }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -126,7 +128,8 @@ kernel(const Element* a, const Element* w, Element* c, float4* partials, int* co
     }
   }
 
-  if (p.splits > 1 && !reduce_splits<TM * TN, THREADS>(acc, partials, counters, &arrived, work.tile, work.split, p.splits))
+  if (p.splits > 1 &&
+      !reduce_splits<TM * TN, THREADS>(acc, partials, counters, &arrived, work.tile, work.split, p.splits))
     return;
 #pragma unroll
   for (int i = 0; i < TM; i++)

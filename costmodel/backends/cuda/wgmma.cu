@@ -14,10 +14,12 @@ extern "C" __global__ void __launch_bounds__(128 * CONSUMERS + 32, 1)
 #if CLUSTER > 1
 __cluster_dims__(CLUSTER, 1, 1)
 #endif
-kernel(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w, const __grid_constant__ TensorMap c_map,
+kernel(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w,
+       const __grid_constant__ TensorMap c_map,
        f16* c, float4* partials, int* counters, PROBLEM AND_FRAME) {
   FIX_SIZES
   extern __shared__ char memory[];
+  // `_shared_bytes` in wgmma.py sizes these regions.
   const u32 tiles = (shared_address(memory) + 1023) & ~1023, staging = tiles + STAGES * STAGE_BYTES;
   const u32 full = staging + TMA_STORE * BM * BN * 2, empty = full + 8 * STAGES;
   int* arrived = (int*)(memory + (empty + 8 * STAGES - shared_address(memory)));
@@ -38,7 +40,7 @@ kernel(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w,
   int stage = 0, parity = 0;
   auto advance = [&] { if (++stage == STAGES) stage = 0, parity ^= 1; };
 
-  if (warp == 4 * CONSUMERS) {
+  if (warp == 4 * CONSUMERS) {  // the producer
     if (lane == 0)
       for (int item = blockIdx.x / CLUSTER; item < items; item += gridDim.x / CLUSTER) {
         const Work work = locate(item, tiles_m, tiles_n, p);
@@ -64,13 +66,14 @@ kernel(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w,
             // The blocks of a cluster share the weights: each loads its part for all of them.
             if (W_KN)
               for (int j = 0; j < BN / 64; j++)
-                load_tile<CLUSTER>(to_w + j * 8192 + rank * (8192 / CLUSTER), w, barrier, n0 + j * 64, k + rank * (64 / CLUSTER));
+                load_tile<CLUSTER>(to_w + j * 8192 + rank * (8192 / CLUSTER), w, barrier, n0 + j * 64,
+                                   k + rank * (64 / CLUSTER));
             else
               load_tile<CLUSTER>(to_w + rank * (BN / CLUSTER) * 128, w, barrier, k, n0 + rank * (BN / CLUSTER));
           }
         }
       }
-  } else {
+  } else {  // the consumers
     float acc[MI * BN / 2];
     for (int item = blockIdx.x / CLUSTER; item < items; item += gridDim.x / CLUSTER) {
       const Work work = locate(item, tiles_m, tiles_n, p);
@@ -96,14 +99,16 @@ kernel(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w,
       for (int i = 0; i < MI * BN / 2; i++) asm volatile("" : "+f"(acc[i])::"memory");  // no read may move above the wait
       release(empty + 8 * previous, lane);
 
-      if (p.splits > 1 && !reduce_splits<MI * BN / 2, 128 * CONSUMERS>(acc, partials, counters, arrived,
-                                                                       work.tile * CLUSTER + rank, work.split, p.splits))
+      if (p.splits > 1 &&
+          !reduce_splits<MI * BN / 2, 128 * CONSUMERS>(acc, partials, counters, arrived,
+                                                       work.tile * CLUSTER + rank, work.split, p.splits))
         continue;
       const int row = (work.m * CLUSTER + rank) * BM + warp / 4 * MI * 64 + warp % 4 * 16, n0 = work.n * BN;
 #if FUSED
       const Frame frame = FRAME;
 #pragma unroll
-      for (int j = 0; j < MI * BN; j += 8) finish_fragment<!TMA_STORE>(&frame, 0, acc + j / 2, row + j / BN * 64, n0 + j % BN, p);
+      for (int j = 0; j < MI * BN; j += 8)
+        finish_fragment<!TMA_STORE>(&frame, 0, acc + j / 2, row + j / BN * 64, n0 + j % BN, p);
 #endif
 #if TMA_STORE
       // Each warp stages and stores its own 16 rows, so the epilogue needs no block-wide barrier.
@@ -113,7 +118,8 @@ kernel(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap w,
 #pragma unroll
       for (int j = 0; j < MI * BN / 16; j++) {
         const float* d = acc + 8 * j;
-        u32 to = mine + j * 16 / STORE_WIDTH * STORE_WIDTH * 32 + (lane % 16 * STORE_WIDTH + j * 16 % STORE_WIDTH + lane / 16 * 8) * 2;
+        u32 to = mine + j * 16 / STORE_WIDTH * STORE_WIDTH * 32 +
+                 (lane % 16 * STORE_WIDTH + j * 16 % STORE_WIDTH + lane / 16 * 8) * 2;
         to ^= (to >> 7 & STORE_WIDTH / 8 - 1) << 4;
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
                      ::"r"(to), "r"(pack_f16(d[0], d[1])), "r"(pack_f16(d[2], d[3])), "r"(pack_f16(d[4], d[5])), "r"(pack_f16(d[6], d[7])) : "memory");

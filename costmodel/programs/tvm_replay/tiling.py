@@ -31,7 +31,7 @@ K_STEP, K_OUTER, K_INNER = ALL_REDUCED
 ONE_STEP = (K_OUTER, K_INNER)
 
 
-class Subscript(NamedTuple):
+class Dimension(NamedTuple):
     """The axes that index one dimension of an operand. A sliding window has both."""
 
     spatial: int | None = None
@@ -42,7 +42,7 @@ class Subscript(NamedTuple):
 class Tiling:
     spatial: list[list[Column]]  # for each axis, a factor on each of its levels
     reduced: list[list[Column]]
-    operands: dict[str, list[Subscript]]
+    operands: dict[str, list[Dimension]]
     stride: int  # of the sliding windows
 
     @classmethod
@@ -56,9 +56,9 @@ class Tiling:
         reduced_extents = [_extent(axis) for axis in reduced]
         operands = _guess_operands(spatial_extents, len(reduced))
         windows = [
-            (spatial_extents[subscript.spatial], reduced_extents[subscript.reduced])
-            for subscript in operands["x"]
-            if subscript.spatial is not None and subscript.reduced is not None
+            (spatial_extents[dimension.spatial], reduced_extents[dimension.reduced])
+            for dimension in operands["x"]
+            if dimension.spatial is not None and dimension.reduced is not None
         ]
         return cls(spatial, reduced, operands, _guess_stride(windows, task_sizes))
 
@@ -82,10 +82,10 @@ class Tiling:
     def tile(self, operand: str, spatial_levels: Sequence[int], reduced_levels: Sequence[int]) -> list[Column]:
         """The shape of the box of an operand that these levels span."""
         shape = []
-        for subscript in self.operands[operand]:
-            outputs = _span(self.spatial, subscript.spatial, spatial_levels)
-            taps = _span(self.reduced, subscript.reduced, reduced_levels)
-            shape.append((outputs - 1) * self._step(subscript) + taps)
+        for dimension in self.operands[operand]:
+            outputs = _span(self.spatial, dimension.spatial, spatial_levels)
+            taps = _span(self.reduced, dimension.reduced, reduced_levels)
+            shape.append((outputs - 1) * self._step(dimension) + taps)
         return shape
 
     def tile_bytes(self, operand: str, spatial_levels: Sequence[int], reduced_levels: Sequence[int]) -> Column:
@@ -98,13 +98,13 @@ class Tiling:
     def thread_values(self, operand: str, reduced_levels: Sequence[int]) -> Column:
         """How many distinct values of an operand a thread reads over these levels of the reduction."""
         count = 1.0
-        for subscript, side in zip(
+        for dimension, side in zip(
             self.operands[operand], self.tile(operand, THREAD_TILE, reduced_levels), strict=True
         ):
-            outputs = _span(self.spatial, subscript.spatial, THREAD_TILE)
-            taps = _span(self.reduced, subscript.reduced, reduced_levels)
+            outputs = _span(self.spatial, dimension.spatial, THREAD_TILE)
+            taps = _span(self.reduced, dimension.reduced, reduced_levels)
             read = np.minimum(side, outputs * taps)  # windows that are narrower than their stride skip values
-            count = count * read * _span(self.spatial, subscript.spatial, [VTHREAD])
+            count = count * read * _span(self.spatial, dimension.spatial, [VTHREAD])
         return count
 
     def shared_access(self, operand: str) -> tuple[Column, Column]:
@@ -119,16 +119,16 @@ class Tiling:
 
     def store_sectors(self) -> Column:
         """How many sectors of the output one store of the first warp touches."""
-        subscripts = [Subscript(spatial=axis) for axis in range(len(self.spatial))]
-        addresses = self._warp_addresses(subscripts, [math.prod(axis) for axis in self.spatial])
+        dimensions = [Dimension(spatial=axis) for axis in range(len(self.spatial))]
+        addresses = self._warp_addresses(dimensions, [math.prod(axis) for axis in self.spatial])
         _, is_new = _sorted_with_firsts(addresses // SECTOR_VALUES)
         return is_new.sum(1)
 
-    def _step(self, subscript: Subscript) -> int:
+    def _step(self, dimension: Dimension) -> int:
         """How far the next output moves along this dimension."""
-        return 1 if subscript.reduced is None else self.stride
+        return 1 if dimension.reduced is None else self.stride
 
-    def _warp_addresses(self, subscripts: list[Subscript], shape: list[Column]) -> np.ndarray:
+    def _warp_addresses(self, dimensions: list[Dimension], shape: list[Column]) -> np.ndarray:
         """Where each lane of the first warp starts in a row-major array, with a row for each program."""
         lane = np.arange(WARP_THREADS)[None]
         first_outputs = {}
@@ -136,10 +136,10 @@ class Tiling:
             lane, thread = np.divmod(lane, _as_rows(self.spatial[axis][THREAD]))
             first_outputs[axis] = thread * _as_rows(_span(self.spatial, axis, THREAD_TILE))
         address = np.zeros_like(lane)
-        for subscript, extent in zip(subscripts, shape, strict=True):
+        for dimension, extent in zip(dimensions, shape, strict=True):
             address = address * _as_rows(extent)
-            if subscript.spatial is not None:
-                address = address + first_outputs[subscript.spatial] * self._step(subscript)
+            if dimension.spatial is not None:
+                address = address + first_outputs[dimension.spatial] * self._step(dimension)
         return address
 
 
@@ -172,10 +172,10 @@ def _on_levels(factors: list[Column], levels: int, missing_level: int) -> list[C
     return [*padded[: levels - 1], math.prod(padded[levels - 1 :])]
 
 
-def _guess_operands(spatial_extents: list[int], reduced_axes: int) -> dict[str, list[Subscript]]:
+def _guess_operands(spatial_extents: list[int], reduced_axes: int) -> dict[str, list[Dimension]]:
     """Takes four or five spatial axes with two or three reduced ones for a convolution, and all else for a GEMM."""
-    spatial = [Subscript(spatial=axis) for axis in range(len(spatial_extents))]
-    reduced = [Subscript(reduced=axis) for axis in range(reduced_axes)]
+    spatial = [Dimension(spatial=axis) for axis in range(len(spatial_extents))]
+    reduced = [Dimension(reduced=axis) for axis in range(reduced_axes)]
     if len(spatial) not in (4, 5) or reduced_axes not in (2, 3):
         x = spatial[:-1] + reduced  # [..., m, k]
         w = spatial[:-2] + reduced + spatial[-1:]  # [..., k, n]
@@ -185,10 +185,10 @@ def _guess_operands(spatial_extents: list[int], reduced_axes: int) -> dict[str, 
     channels_last = len(spatial) == 4 and spatial_extents[1] == spatial_extents[2] != spatial_extents[3]
     if channels_last:  # the output is NHWC, and the reduction runs over the taps and then the channels
         channels = spatial[3] if depthwise else reduced[2]
-        return {"x": [spatial[0], Subscript(1, 0), Subscript(2, 1), channels], "w": [*reduced, spatial[3]]}
+        return {"x": [spatial[0], Dimension(1, 0), Dimension(2, 1), channels], "w": [*reduced, spatial[3]]}
 
     # The output is NCHW, or NCHWc with a block of channels last. The reduction ends with the taps.
-    windows = [Subscript(2, reduced_axes - 2), Subscript(3, reduced_axes - 1)]
+    windows = [Dimension(2, reduced_axes - 2), Dimension(3, reduced_axes - 1)]
     channel_block = spatial[4:]
     w = [spatial[1], *reduced, *channel_block]
     if depthwise:
