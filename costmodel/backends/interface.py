@@ -11,6 +11,8 @@ from costmodel.backends.rules import Rule
 from costmodel.backends.timing import Timer
 from costmodel.kernels.family import Family
 from costmodel.kernels.parameters import Parameter
+from costmodel.kernels.plan import Column, Plan
+from costmodel.tasks.operators import GemmOperator
 
 Caller = Callable[[Sequence[Any]], list[Any]]  # from the arrays that a user passes to the arrays that are written
 
@@ -67,6 +69,9 @@ class Backend(Protocol):
     replay_sizing: ReplaySizing
     task_sizing: TaskSizing
     host_costs: HostCosts
+
+    def gemm_facts(self, task: GemmOperator, plan: Plan) -> dict[str, Column]:
+        """What `space_rules` read besides the plan itself, such as `fill`: the share of a tile that is not padding."""
 
     def target_name(self, target: Target) -> str:
         """The name under which `find_targets` gives this target again, such as `cpu:2` or `cuda:0`."""

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -19,32 +19,28 @@ from costmodel.search.runners import Runner, open_runner, task_on
 from costmodel.search.tuner import Tuner
 from costmodel.tasks.operators import Operator, Task
 
+MAX_SECONDS = 1e8
+
 
 def run(options: Options) -> None:
     folders = tune_and_save(options)
-    each = ", a folder for each task" * (len(folders) > 1)
+    each = ", a folder for each task" if len(folders) > 1 else ""
     print(f"Wrote result.json, the kernel's source and search.png in {options.own_output()}{each}")
 
 
 def tune_and_save(options: Options) -> list[Path]:
+    """Tunes the selected tasks, prints their times, and returns the folder of each one's result."""
     dataset = options.dataset() if options.given("dataset") else None
-    # A replay may name a task that another tool recorded.
-    listed: list[Task | str] = [*map(str, options.items("task"))] if dataset and options.given("task") else []
-    folders: list[Path] = []
-    out, rows = options.own_output(), []
+    out = options.own_output()
+    folders = []
+    rows = []
     with open_runner(options.text("device"), options.settings(), dataset) as runner, progress_bars() as progress:
-        # Records have a module's layers. On a live device, what counts is the kernels that torch.compile will run.
-        compiled_for = None if runner.replayed else runner.device
-        listed = listed or [task for task, _ in selected_tasks(options, compiled_for)]
-        counts = Counter(task_on(runner, task) for task in listed)
-        several_dtypes = len({task.dtype for task in counts}) > 1
-        for result in _results(options, counts, runner, progress):
-            name = result.task.name if result.has_source else f"task{len(folders)}"
-            folders.append(
-                out if len(counts) == 1 else out / (f"{name}-{result.task.dtype}" if several_dtypes else name)
-            )
-            result.save(folders[-1])
-            plot_search(result, folders[-1] / "search.png")
+        counts = Counter(task_on(runner, task) for task in _listed(options, runner))
+        for number, result in enumerate(_results(options, counts, runner, progress)):
+            folder = out if len(counts) == 1 else out / _folder_name(result, number, counts)
+            result.save(folder)
+            plot_search(result, folder / "search.png")
+            folders.append(folder)
             rows.append(_row(result))
     if runner.uncounted and options.given("seconds"):
         warnings.warn(f"the records lack the cost of {' and '.join(sorted(runner.uncounted))}", stacklevel=1)
@@ -53,8 +49,23 @@ def tune_and_save(options: Options) -> list[Path]:
     return folders
 
 
+def _listed(options: Options, runner: Runner) -> Sequence[Task | str]:
+    if options.given("dataset") and options.given("task"):  # a replay may name a task that another tool recorded
+        return [str(name) for name in options.items("task")]
+    # Records have a module's layers. On a live device, what counts is the kernels that torch.compile will run.
+    compiled_for = None if runner.replayed else runner.device
+    return [task for task, _ in selected_tasks(options, compiled_for)]
+
+
+def _folder_name(result: TuneResult, number: int, tasks: Collection[Task]) -> str:
+    """Another tool's name for a task may be no fit for a folder, so such a task is numbered."""
+    name = result.task.name if result.has_source else f"task{number}"
+    several_dtypes = len({task.dtype for task in tasks}) > 1
+    return f"{name}-{result.task.dtype}" if several_dtypes else name
+
+
 def _results(options: Options, counts: Counter[Task], runner: Runner, progress: Progress) -> Iterator[TuneResult]:
-    method = SearchConfig(
+    config = SearchConfig(
         model=options.model() if options.given("model") else None,
         draft=options.model("draft") if options.given("draft") else None,
         search=options.choice("search", SEARCHES),
@@ -64,10 +75,10 @@ def _results(options: Options, counts: Counter[Task], runner: Runner, progress: 
     )
     shared = options.choice("budget", ("each", "shared")) == "shared"
     trials = options.whole("trials") if options.given("trials") else None
-    seconds = options.number("seconds", 0, 1e8) if options.given("seconds") else None
+    seconds = options.number("seconds", 0, MAX_SECONDS) if options.given("seconds") else None
     tuner = Tuner(
         Budget.of(trials, seconds, len(counts) if shared else 1),
-        method,
+        config,
         options.switch("reuse"),
         options.switch("specialize"),
     )
@@ -85,6 +96,6 @@ def _row(result: TuneResult) -> dict[str, object]:
         "task": result.task.name,
         "µs": result.latency_us,
         "GFLOP/s": result.task.flops / result.latency_us / 1e3 if isinstance(result.task, Operator) else None,
-        "trials": f"{len(result.history)}{' (kept)' * result.reused}",
+        "trials": f"{len(result.history)} (reused)" if result.reused else str(len(result.history)),
         "schedule": str(result.schedule),
     }

@@ -27,7 +27,7 @@ from costmodel.tasks import names
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator
 
-REMEMBERED_SHAPES = 1024
+MAX_CACHED_SHAPES = 1024
 
 
 class DynamicKernel:
@@ -66,7 +66,7 @@ class DynamicKernel:
         self._checked: set[tuple[Source, ...]] = set()
         self._builder = Builder()
         self._lock = threading.Lock()
-        self._kernel_for = lru_cache(REMEMBERED_SHAPES)(self._choose)
+        self._kernel_for = lru_cache(MAX_CACHED_SHAPES)(self._choose)
 
     def __call__(self, x: Any, w: Any) -> Any:
         if library_of(x) is None or library_of(w) is None:
@@ -95,15 +95,19 @@ class DynamicKernel:
     def _task(self, x: Sequence[int], w: Sequence[int], dtype: Any) -> Operator:
         if self._operator == "linear" and len(x) == len(w) == 2 and x[1] == w[1]:
             return names.task(f"linear-{x[0]}x{w[0]}x{x[1]}", dtype)
-        if self._operator == "conv2d" and len(x) == len(w) == 4 and (x[3], w[1]) == (w[3], w[2]):
-            return names.task(f"conv2d-b{x[0]}-{x[1]}x{x[2]}x{x[3]}-o{w[0]}-f{w[1]}{self._window}", dtype)
+        if self._operator == "conv2d" and len(x) == len(w) == 4:
+            batch, height, width, channels = x
+            outputs, filter_height, filter_width, filter_channels = w
+            if channels == filter_channels and filter_height == filter_width:
+                name = f"conv2d-b{batch}-{height}x{width}x{channels}-o{outputs}-f{filter_height}{self._window}"
+                return names.task(name, dtype)
         wanted = "x[M,K] and w[N,K]" if self._operator == "linear" else "x[B,H,W,C] and w[O,F,F,C]"
         raise ValueError(f"{self._operator} takes {wanted}, but got {tuple(x)} and {tuple(w)}")
 
 
 def within_portfolio(schedules: Sequence[Schedule], device: Device) -> Sequence[Schedule]:
-    """All of them, if none of its kernels can run the task. A CPU has only a dozen kernels of its widest vectors."""
-    if device.kind == "cpu":
+    """The schedules that run on the device's few binaries, or all of them if none of those can run the task."""
+    if device.isas:  # a CPU has only a dozen kernels of its widest vectors
         return [schedule for schedule in schedules if schedule["isa"] == device.isas[0]]
     kernels = _shipped_portfolio(frozenset(schedule.family for schedule in schedules))
     return [schedule for schedule in schedules if catalog.kernel_of(schedule) in kernels] or schedules
@@ -111,6 +115,10 @@ def within_portfolio(schedules: Sequence[Schedule], device: Device) -> Sequence[
 
 @cache
 def _shipped_portfolio(families: frozenset[str]) -> frozenset[Schedule]:
-    groups = [g.only(np.flatnonzero([s.family in families for s in g.schedules])) for g in load_groups("hopper")]
-    usable = [group for group in groups if group.schedules]
-    return frozenset(choose_portfolio(usable) if usable else ())
+    """Chosen from the shipped GPU records of these families."""
+    groups = []
+    for group in load_groups("hopper"):
+        rows = np.flatnonzero([schedule.family in families for schedule in group.schedules])
+        if len(rows):
+            groups.append(group.only(rows))
+    return frozenset(choose_portfolio(groups) if groups else ())

@@ -1,44 +1,59 @@
 """A function with several implementations, which learns on each input and device which of them to call."""
 
-import json
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 
 from collectors.device import slug
 from collectors.errors import DatasetError
 from collectors.files import cache_folder
 from collectors.measurement import Status
 from collectors.progress import Progress, silent
-from collectors.records import ProgramId, measured_columns
-from collectors.schema import SCHEMA, UNKNOWN
-from collectors.shards import list_shards, new_name, write_shard
+from collectors.shards import new_name, write_shard
 from collectors.targets import find_targets
 from costmodel.data.merging import adding_to
-from costmodel.data.reading import read
 from costmodel.dispatch.callables import time_callables
-from costmodel.dispatch.variant_selector import Observations, Selector
+from costmodel.dispatch.variant_records import FAMILY, observations, read_records, record_table, task_name
+from costmodel.dispatch.variant_selector import VariantSelector
 from costmodel.transfer.device_features import probed_features
 
-FAMILY = "variants"
-REMEMBERED_INPUTS = 4096
-CONSTANT_COLUMNS = {"dtype": UNKNOWN, "cache": "warm", "repeat": 0, "timing": "python-call"}
+DEFAULT = "default"
+MAX_CACHED_RANKINGS = 4096
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Ranker = Callable[[tuple[float, ...]], list[str]]  # from an input's features to the variants' names, the fastest first
+
+
+class Variant(NamedTuple):
+    function: Callable[..., Any]
+    when: Callable[..., Any] | None = None
 
 
 class Variants:
-    """Call it as you would the default. Until it has records, it calls the default.
+    """A function that calls whichever of its variants should be fastest for the arguments, on this device.
 
-    `features` takes the same arguments, and gives numbers that tell inputs apart. `records` is a dataset's folder,
-    which machines may share.
+    Call it as you would the default. Until it has records, it calls the default.
+
+    Args:
+        name: Tells this function's records from those of others.
+        default: The implementation that takes every input, and defines the right result.
+        features: Takes the same arguments, and gives a list of numbers that tell inputs apart.
+        records: A dataset's folder, which machines may share. By default it is one in the cache folder.
+        device: The device of this host that the variants run on, as in `tune`.
+
+    Attributes:
+        device_features: The features of devices that the selector reads, as cross-validation chose them.
+
+    Example:
+        >>> total = costmodel.Variants("total", default=np.sum, features=lambda x: [x.size])
+        >>> total.add(lambda x: sum(x.tolist()), name="python", when=lambda x: x.size < 10_000)
+        >>> total.measure(np.ones(n) for n in (1, 16, 256, 4096))
+        >>> total(np.ones(3))
     """
 
     def __init__(
@@ -50,105 +65,109 @@ class Variants:
         records: Path | str | None = None,
         device: str = "auto",
     ) -> None:
-        self.name, self._features, self._device = name, features, device
+        self.name = name
         self.records = Path(records).expanduser() if records else cache_folder() / "variants" / (slug(name) or FAMILY)
-        self._variants: dict[str, tuple[Callable[..., Any], Callable[..., Any] | None]] = {"default": (default, None)}
-        self._rank: Callable[[tuple[float, ...]], list[str]] | None = None
+        self.device_features: list[str] = []
+        self._features = features
+        self._device_name = device
+        self._variants = {DEFAULT: Variant(default)}
+        self._ranker: Ranker | None = None
         self._rankings: dict[tuple[float, ...], list[str]] = {}
-        self.device_features: list[str] = []  # those that cross-validation chose
 
     def add(self, function: Function, *, name: str | None = None, when: Callable[..., Any] | None = None) -> Function:
-        """`when` takes the arguments, and says whether the variant may run on them."""
+        """Adds a variant, and returns it, so that this can be a decorator.
+
+        Args:
+            name: By default the function's own.
+            when: Takes the arguments, and says whether the variant may run on them.
+        """
         name = name or getattr(function, "__name__", repr(function))
         if name in self._variants:
             raise ValueError(f"{self.name} already has a variant called {name!r}; give this one a name=")
-        self._variants[name], self._rank, self._rankings = (function, when), None, {}
+        self._variants[name] = Variant(function, when)
+        self._ranker = None
+        self._rankings = {}
         return function
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._variants[self.choose(*arguments, **keywords)][0](*arguments, **keywords)
+        return self._variants[self.choose(*arguments, **keywords)].function(*arguments, **keywords)
 
     def choose(self, *arguments: Any, **keywords: Any) -> str:
         """The name of the variant that a call would run."""
         features = tuple(self._features(*arguments, **keywords))
-        if (ranking := self._rankings.get(features)) is None:
-            if self._rank is None:
-                self.learn()
-            if len(self._rankings) >= REMEMBERED_INPUTS:
-                self._rankings = {}
-            ranking = self._rankings[features] = self._rank(features)  # type: ignore[misc]
+        ranking = self._rankings.get(features)
+        if ranking is None:
+            ranking = self._rank(features)
         for name in ranking:
-            when = self._variants[name][1]
+            when = self._variants[name].when
             if when is None or when(*arguments, **keywords):
                 return name
-        return "default"
+        return DEFAULT
 
     def measure(self, inputs: Iterable[Any], progress: Progress = silent) -> None:
         """Checks and times every variant on this device, stores the records, and learns.
 
         Each input is a tuple of arguments, or else the only argument.
         """
-        (device, facts), target = probed_features(self._device), find_targets(self._device)[0]
+        device, device_features = probed_features(self._device_name)
+        target = find_targets(self._device_name)[0]
         calls = [given if isinstance(given, tuple) else (given,) for given in inputs]
-        shared = {"device": device.name, "device_spec": device.json, **CONSTANT_COLUMNS}
         with adding_to(self.records) as fresh:
             for done, arguments in enumerate(calls, 1):
                 features = self._checked_features(arguments)
-                allowed = {name: f for name, (f, when) in self._variants.items() if when is None or when(*arguments)}
-                shared["task"] = task = f"{self.name}{json.dumps(features)}"
-                shared["details"] = json.dumps({"function": self.name, "input": features, "facts": facts})
-                rows = []
-                for name, result in time_callables(allowed, arguments, target).items():
-                    rows.append(shared | measured_columns(ProgramId(FAMILY, 0, json.dumps({"variant": name})), result))
+                results = time_callables(self._allowed(arguments), arguments, target)
+                for name, result in results.items():
                     if result.status is not Status.OK:
+                        task = task_name(self.name, features)
                         warnings.warn(f"{name} failed on {task}, and is never chosen: {result.message}", stacklevel=2)
-                write_shard(fresh / new_name(), [pa.Table.from_pylist(rows, SCHEMA)])
+                write_shard(fresh / new_name(), [record_table(self.name, features, device, device_features, results)])
                 progress(self.name, done, len(calls))
         self.learn()
 
     def learn(self) -> None:
-        """From the records of every device. The first call does it too."""
-        table, self._rankings = self._table(), {}
-        failed = set(table["variant"][table["status"] != Status.OK])
-        names = [name for name in self._variants if name in set(table["variant"]) - failed]
-        if not names:
-            self._rank = lambda _: []
-            return
-        if table["input"].map(len).nunique() > 1:
-            raise DatasetError(f"the records of {self.name} in {self.records} differ in their number of features")
-        observed = []
-        for _, rows in table.groupby("device"):
-            times = (
-                rows.pivot_table("latency_us", "input", "variant", "median").reindex(columns=names).dropna(how="all")
-            )
-            if len(times):
-                speeds = times.rdiv(times.min(axis=1), axis=0).to_numpy(float)
-                observed.append(Observations(rows["facts"].iloc[-1], np.array(list(times.index), float), speeds))
-        # A single device's records need no description of this one.
-        here = probed_features(self._device)[1] if len(observed) > 1 else {}
-        selector, count = Selector(observed, list(here)), observed[0].inputs.shape[1]
-        device, self.device_features = selector.device_row(here), selector.device_features
+        """Fits the selector to the records of every device. The first call does this too."""
+        self._ranker = self._fit()
+        self._rankings = {}
 
-        def rank(features: tuple[float, ...]) -> list[str]:
+    def _rank(self, features: tuple[float, ...]) -> list[str]:
+        if self._ranker is None:
+            self._ranker = self._fit()
+        if len(self._rankings) >= MAX_CACHED_RANKINGS:
+            self._rankings = {}
+        ranking = self._ranker(features)
+        self._rankings[features] = ranking
+        return ranking
+
+    def _fit(self) -> Ranker:
+        records = read_records(self.records, self.name)
+        failed = set(records["variant"][records["status"] != Status.OK])
+        sound = set(records["variant"]) - failed
+        names = [name for name in self._variants if name in sound]
+        if not names:
+            return lambda _: []
+        if records["input"].map(len).nunique() > 1:
+            raise DatasetError(f"the records of {self.name} in {self.records} differ in their number of features")
+        observed = observations(records, names)
+        # A single device's records need no description of this one.
+        this_device = probed_features(self._device_name)[1] if len(observed) > 1 else {}
+        selector = VariantSelector(observed, list(this_device))
+        self.device_features = selector.device_features
+        device_row = selector.device_row(this_device)
+        count = observed[0].inputs.shape[1]
+
+        def ranker(features: tuple[float, ...]) -> list[str]:
             if len(features) != count:
                 raise DatasetError(f"{self.name} now has {len(features)} features, and {self.records} has {count}")
-            return [names[at] for at in selector.forest.ranking(features + device)]
+            return [names[index] for index in selector.forest.ranking(features + device_row)]
 
-        self._rank = rank
+        return ranker
 
-    def _table(self) -> pd.DataFrame:
-        columns = ["device", "family", "schedule", "status", "latency_us", "details"]
-        rows = read(self.records, columns=columns).to_dict("records") if list_shards(self.records) else []
-        parsed = [r | json.loads(r["schedule"]) | json.loads(r["details"]) for r in rows if r["family"] == FAMILY]
-        mine = [row | {"input": tuple(row["input"])} for row in parsed if row["function"] == self.name]
-        return pd.DataFrame(mine, columns=[*columns, "variant", "input", "facts"])
+    def _allowed(self, arguments: tuple[Any, ...]) -> dict[str, Callable[..., Any]]:
+        return {name: function for name, (function, when) in self._variants.items() if when is None or when(*arguments)}
 
     def _checked_features(self, arguments: tuple[Any, ...]) -> list[float]:
         given = self._features(*arguments)
-        if (
-            not isinstance(given, list | tuple | np.ndarray)
-            or not all(isinstance(v, Real) and math.isfinite(v) for v in given)
-            or not len(given)
-        ):
+        is_list = isinstance(given, list | tuple | np.ndarray) and len(given) > 0
+        if not is_list or not all(isinstance(value, Real) and math.isfinite(value) for value in given):
             raise ValueError(f"the features of {self.name} must be a list of finite numbers, not {given!r}")
         return [float(value) for value in given]

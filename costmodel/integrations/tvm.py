@@ -28,12 +28,19 @@ from costmodel.search.strategies.guided import GuidedSearch
 __all__ = ["MetaScheduleModel"]
 
 FORMAT = 1
-OPTIMISM = 0.5  # MetaSchedule measures the best scores, so doubt must be part of them
+OPTIMISM = 0.5  # standard deviations. MetaSchedule measures the best scores, so doubt must be part of them
 
 
 @derived_object
 class MetaScheduleModel(PyCostModel):
-    """Replays each trace into a plan, and corrects `model`'s estimate by what has been measured on that task."""
+    """Replays each trace into a plan, and corrects `model`'s estimate by what has been measured on that task.
+
+    Args:
+        model: The analytic estimate, or a model that was trained on imported MetaSchedule logs.
+
+    Example:
+        >>> database = meta_schedule.tune_tir(function, target, work_dir, 128, cost_model=MetaScheduleModel())
+    """
 
     def __init__(self, model: ModelLike = "analytic") -> None:
         super().__init__()
@@ -42,31 +49,30 @@ class MetaScheduleModel(PyCostModel):
 
     def update(self, context: Any, candidates: Any, results: Any) -> None:
         for candidate, result in zip(candidates, results, strict=True):
-            latency_us = 1e6 * statistics.mean(map(float, result.run_secs)) if result.run_secs else 0
-            self.measured[_key(context, candidate)][_trace(candidate)] = (
-                latency_us if 0 < latency_us < MAX_LATENCY_US else None
-            )
+            self.measured[_key(context, candidate)][_trace(candidate)] = _latency_us(result)
 
     def predict(self, context: Any, candidates: Any) -> np.ndarray:
         """MetaSchedule's scores: higher is faster, and 1 is the best so far."""
         if not len(candidates):
             return np.empty(0)
-        key, device = _key(context, candidates[0]), _device(context.target)
-        task, measured = recorded_task(key, "unknown", sizes_json(json.loads(key))), self.measured[key]
-        told, asked = (
-            [recorded_schedule("metaschedule", t) for t in texts] for texts in (measured, map(_trace, candidates))
-        )
-        position = {schedule: at for at, schedule in enumerate(dict.fromkeys(told + asked))}
-        schedules = list(position)
+        key = _key(context, candidates[0])
+        device = _device(context.target)
+        task = recorded_task(key, "unknown", sizes_json(json.loads(key)))
+        measured_us = self.measured[key]
+        told = [recorded_schedule("metaschedule", trace) for trace in measured_us]
+        asked = [recorded_schedule("metaschedule", _trace(candidate)) for candidate in candidates]
+        schedules = list(dict.fromkeys(told + asked))
         search = GuidedSearch(
             schedules,
             load_model(self.model, device.kind).predict(task, device, schedules),
             plan_features(task, device, schedules).to_numpy(),
             np.random.default_rng(0),
         )
-        search.tell(told, list(measured.values()))
-        times_us = search.optimistic_us(OPTIMISM)[[position[schedule] for schedule in asked]]
-        return min(filter(None, measured.values()), default=times_us.min()) / times_us
+        search.tell(told, list(measured_us.values()))
+        optimistic_us = dict(zip(schedules, search.optimistic_us(OPTIMISM), strict=True))
+        times_us = np.array([optimistic_us[schedule] for schedule in asked])
+        best_us = min(filter(None, measured_us.values()), default=times_us.min())
+        return best_us / times_us
 
     def save(self, path: str) -> None:
         write_text(Path(path), json.dumps({"format": FORMAT, "measured": self.measured}))
@@ -81,7 +87,14 @@ class MetaScheduleModel(PyCostModel):
             raise ModelError(f"cannot read the measurements in {path}: {error}") from None
 
 
+def _latency_us(result: Any) -> float | None:
+    """None for a failure, which MetaSchedule reports as no time or as a huge one."""
+    latency_us = 1e6 * statistics.mean(map(float, result.run_secs)) if result.run_secs else 0
+    return latency_us if 0 < latency_us < MAX_LATENCY_US else None
+
+
 def _key(context: Any, candidate: Any) -> str:
+    """Tells one task from another."""
     return canonical([str(context.task_name), str(context.target), *(_plain(a.as_json()) for a in candidate.args_info)])
 
 

@@ -86,12 +86,6 @@ def adapted_folder(device: Device) -> Path:
     return cache_folder() / "adapted" / device.name
 
 
-def usual_model(device: Device) -> ModelLike:
-    """The one that `costmodel adapt` saved for this device, or else the shipped one."""
-    folder = adapted_folder(device)
-    return folder if has_model(folder) else DEFAULT_MODEL
-
-
 def known_device(name: str, model: ModelLike | None = None) -> Device:
     """A device of this host, or one that the given model or a shipped one was trained on."""
     if LOCAL_NAME.fullmatch(name):

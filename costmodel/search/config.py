@@ -19,11 +19,11 @@ from costmodel.search.constraints import constrained
 from costmodel.search.ranking import ANALYTIC, Predictor, choose_predictor, default_models, draft
 from costmodel.search.runners import Runner
 from costmodel.search.space import SearchSpace
-from costmodel.search.strategies.evolution import Evolution
+from costmodel.search.strategies.evolution import EvolutionarySearch
 from costmodel.search.strategies.guided import GuidedSearch
-from costmodel.search.strategies.interface import POOL, Strategy
+from costmodel.search.strategies.interface import MAX_POOL, Strategy
 from costmodel.search.strategies.knobs import KnobSearch
-from costmodel.search.strategies.random_search import ListedSearch
+from costmodel.search.strategies.random_search import RandomSearch
 from costmodel.search.strategies.ranked import RankedSearch
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator, Task
@@ -31,9 +31,9 @@ from costmodel.tasks.operators import Operator, Task
 SEARCHES = ("guided", "evolution", "ranked", "moses", "finetune", "random")
 TRAINING_SEARCHES = ("moses", "finetune")  # these train a copy of the model on their own measurements
 SPACES = ("whole", "constrained")
-MAX_ADVISING_DEVICES = 8
+MAX_OTHER_DEVICES = 8  # whose predictions a search over knobs blends
 DRAFT_SIZE = 256  # the favourites of a `draft` model, which the model then ranks
-MAX_RANKED = 2 * POOL  # of a larger space, the model ranks only so many of the analytic estimate's favourites
+MAX_RANKED = 2 * MAX_POOL  # of a larger space, the model ranks only so many of the analytic estimate's favourites
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,12 +71,12 @@ class SearchConfig:
         """Makes the strategy for one task. `trials` is about how many it will be given."""
         random = np.random.default_rng(self.seed)
         if self.search == "random":
-            return ListedSearch(space.candidates, random)
+            return RandomSearch(space.candidates, random)
         predictor = self._predictor(task, device, space)
         strategy_among = partial(self._strategy_among, predictor=predictor, random=random, trials=trials)
         if self.search == "evolution" or space.grid:
             predict = predictor.predict if _can_predict(predictor, space.candidates) else None
-            return Evolution(space, strategy_among, random, predict)
+            return EvolutionarySearch(space, strategy_among, random, predict)
         return strategy_among(self._drafted(task, device, space.candidates))
 
     def key(self, task: Task, runner: Runner, space: SearchSpace) -> dict[str, Any]:
@@ -110,16 +110,17 @@ class SearchConfig:
         task = predictor.task
         device = predictor.device
         if self.search in TRAINING_SEARCHES:
-            from costmodel.search.strategies.moses import AdaptingSearch  # loads torch
+            from costmodel.search.strategies.moses import OnlineTrainingSearch  # loads torch
 
-            return AdaptingSearch(predictor.load(), task, device, candidates, random, self.search, trials)
+            return OnlineTrainingSearch(predictor.load(), task, device, candidates, random, self.search, trials)
         if not _can_predict(predictor, candidates):
             return KnobSearch(candidates, random)
         predicted_us = predictor.predict(candidates)
         if self.search == "ranked":
             return RankedSearch(candidates, predicted_us, random)
         if not _has_plans(task, candidates):
-            return KnobSearch(candidates, random, advice_us=[predicted_us, *_on_other_devices(predictor, candidates)])
+            predictions_us = [predicted_us, *_on_other_devices(predictor, candidates)]
+            return KnobSearch(candidates, random, predictions_us=predictions_us)
         return GuidedSearch(candidates, predicted_us, plan_features(task, device, candidates).to_numpy(), random)
 
     def _drafted(self, task: Task, device: Device, candidates: Sequence[Schedule]) -> Sequence[Schedule]:
@@ -150,5 +151,5 @@ def _can_predict(predictor: Predictor, candidates: Sequence[Schedule]) -> bool:
 def _on_other_devices(predictor: Predictor, candidates: Sequence[Schedule]) -> list[np.ndarray]:
     """The model's predictions for the devices that it was trained on, any of which may resemble this one."""
     model = predictor.load()
-    devices = [Device.from_json(spec) for spec in model.provenance.devices.values()][:MAX_ADVISING_DEVICES]
+    devices = [Device.from_json(spec) for spec in model.provenance.devices.values()][:MAX_OTHER_DEVICES]
     return [model.predict(predictor.task, device, candidates) for device in devices if device != predictor.device]

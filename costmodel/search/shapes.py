@@ -11,7 +11,8 @@ from costmodel.search.budget import Budget
 from costmodel.search.database import Key, ShapeRecord, TuningDatabase
 from costmodel.search.in_process import CallbackRunner
 from costmodel.search.loop import TaskSearch, run_search
-from costmodel.search.strategies.knobs import Hints, KnobSearch, Lesson
+from costmodel.search.strategies.knob_features import Hints
+from costmodel.search.strategies.knobs import KnobSearch, RelatedTimings
 from costmodel.tasks.operators import RecordedTask
 
 MAX_FIRST_ATTEMPTS = 32  # however small the budget, how many programs may fail before one works
@@ -68,11 +69,13 @@ class ShapeSearch:
         """Measures schedules one by one, starting with the nearest shape's winner, and returns them in that order."""
         records = self._database.find_shapes(self._kernel)
         records.sort(key=lambda record: problem.distance(Problem.of(record)))
-        earlier = [Lesson(list(record.blocks), record.latencies_us, Problem.of(record).hints()) for record in records]
+        related = [
+            RelatedTimings(list(record.blocks), record.latencies_us, Problem.of(record).hints()) for record in records
+        ]
         nearest_winner = _winner(records[0]) if records else None
         search = TaskSearch(
             RecordedTask(label="kernel"),
-            KnobSearch(list(problem.blocks), random, problem.hints(), earlier),
+            KnobSearch(list(problem.blocks), random, problem.hints(), related),
             first_pick=nearest_winner if nearest_winner in problem.blocks else None,
             batch_size=lambda _: 1,
             max_first_attempts=MAX_FIRST_ATTEMPTS,

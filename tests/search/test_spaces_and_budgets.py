@@ -9,9 +9,9 @@ import costmodel
 from costmodel.data.groups import load_groups
 from costmodel.data.logs.importer import import_logs
 from costmodel.programs import catalog
-from costmodel.search import runners
+from costmodel.search import runners, worker_pool
 from costmodel.search.constraints import constrained
-from costmodel.search.gaussian_process import Relevance
+from costmodel.search.gaussian_process import RelevanceProcess
 from tests.support import A100, H100, T4, doubling, wait_until
 
 TASK = costmodel.task("linear-128x768x3072", "float16")
@@ -96,7 +96,7 @@ def test_a_users_kernel_with_too_many_combinations_is_tuned_and_kept():
 
 
 def test_the_gradient_of_the_likelihood_is_right():
-    random, process = np.random.default_rng(0), Relevance(np.array([0, 0, 1]), np.ones(2))
+    random, process = np.random.default_rng(0), RelevanceProcess(np.array([0, 0, 1]), np.ones(2))
     tried, values = np.column_stack([np.arange(9) % 2, random.normal(size=(9, 3))]), random.normal(size=9)
     start = process._logs.copy()
 
@@ -147,7 +147,7 @@ def test_a_budget_in_seconds_ends_a_live_search_and_is_kept(monkeypatch):
 
 
 def test_the_next_search_gets_the_same_worker_which_then_retires(monkeypatch):
-    monkeypatch.setattr(runners, "IDLE_S", 0.5)
+    monkeypatch.setattr(worker_pool, "MAX_IDLE_S", 0.5)
     workers = []
     for _ in range(2):
         with runners.open_runner("cpu") as runner:

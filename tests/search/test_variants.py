@@ -10,7 +10,7 @@ from costmodel.data.validation import validate
 from costmodel.dispatch import variants
 from costmodel.dispatch.callables import time_callables
 from costmodel.dispatch.dynamic_kernel import within_portfolio
-from costmodel.dispatch.variant_selector import Observations, Selector
+from costmodel.dispatch.variant_selector import Observations, VariantSelector
 from costmodel.programs import catalog
 from costmodel.transfer.device_features import probed_features, published_features
 from tests.support import A100, H100
@@ -23,7 +23,7 @@ def test_device_features_are_chosen_by_leaving_devices_out():
         facts = {"units": units, "colour": random.uniform(1, 9), "same": 1}
         return Observations(facts, sizes, np.hstack([np.where(sizes < units, 1, 0.5), np.where(sizes < units, 0.5, 1)]))
 
-    selector = Selector([device(units) for units in (5, 6, 7, 18, 19, 21, 33, 34, 36)])
+    selector = VariantSelector([device(units) for units in (5, 6, 7, 18, 19, 21, 33, 34, 36)])
     row = selector.device_row({"units": 20, "colour": 3})
     assert selector.device_features == ["units"]
     assert [selector.forest.ranking([size, *row])[0] for size in (3, 15, 25, 38)] == [0, 0, 1, 1]

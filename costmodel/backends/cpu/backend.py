@@ -18,6 +18,8 @@ from costmodel.backends.cpu.winograd import Winograd
 from costmodel.backends.interface import Backend, Caller, HostCosts, ReplaySizing, TaskSizing
 from costmodel.backends.timing import HostTimer, Timer
 from costmodel.kernels.parameters import Parameter
+from costmodel.kernels.plan import Column, Plan
+from costmodel.tasks.operators import GemmOperator
 
 # Profiled on the networks that the pass selector was trained on.
 CALL_US: Mapping[str, tuple[float, float]] = {"overhead": (40, 1100), "model": (4, 14), "roofline": (15, 120)}
@@ -45,6 +47,10 @@ class CpuBackend(Backend):
         adapt_max_flops=6e8, probe_gemm_side=512, probe_stream_values=1 << 24, demo_programs={128: 80, 1024: 12}
     )
     host_costs = HostCosts(library_bytes_per_cycle=4, library_flops_per_cycle=20, call_us=CALL_US)
+
+    def gemm_facts(self, task: GemmOperator, plan: Plan) -> dict[str, Column]:
+        fills = {loop.name: loop.fill for loop in plan.loops}
+        return {"fill": fills["row_tiles"] * fills["column_tiles"]}
 
     def target_name(self, target: Target) -> str:
         return f"cpu:{target.device.units}"

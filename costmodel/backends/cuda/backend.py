@@ -20,6 +20,8 @@ from costmodel.backends.cuda.wgmma_wide import WgmmaWide
 from costmodel.backends.interface import Backend, Caller, HostCosts, ReplaySizing, TaskSizing
 from costmodel.backends.timing import Timer
 from costmodel.kernels.parameters import Parameter
+from costmodel.kernels.plan import Column, Plan
+from costmodel.tasks.operators import GemmOperator
 
 # These add knobs that have not run on hardware, so they are offered only on request.
 UNPROVEN = ("wgmma_wide",) if os.environ.get("COSTMODEL_UNPROVEN") == "1" else ()
@@ -49,6 +51,16 @@ class CudaBackend(Backend):
     host_costs = HostCosts(
         library_bytes_per_cycle=8, library_flops_per_cycle=1500, call_us={"model": (0, 0), "roofline": (4, 4)}
     )
+
+    def gemm_facts(self, task: GemmOperator, plan: Plan) -> dict[str, Column]:
+        fills = {loop.name: loop.fill for loop in plan.loops}
+        wait = next(operation for operation in plan.operations if operation.name == "wait")
+        return {
+            "fill": fills["parallel_rows"] * fills["parallel_columns"],
+            "rows": task.mnk[0],
+            "row_bytes": plan.knobs["bk"] * task.item_bytes,
+            "in_flight_bytes": wait.reads["w_tile"],
+        }
 
     def target_name(self, target: Target) -> str:
         partition = f"/{target.partition_sms}sm" if target.partition_sms else ""

@@ -5,65 +5,94 @@ from dataclasses import replace
 
 import numpy as np
 
-from costmodel.kernels.schedule import Schedule
+from costmodel.kernels.schedule import Knob, Schedule
 from costmodel.search.space import SearchSpace
-from costmodel.search.strategies.interface import BLIND_GAIN, REMEMBERED, Latencies, Strategy
+from costmodel.search.strategies.interface import MAX_OBSERVATIONS, Latencies, Strategy, diminishing_gain
 
-PARENTS, CHILDREN, NEWCOMERS = 8, 768, 128
-GENERATIONS = 3  # that a cost model breeds before anything is measured
-CROSSOVER, STEP = 0.3, 0.6  # the chance of a second parent, and that a mutation goes to a neighbouring value
+PARENTS = 8
+CHILDREN = 768  # of one generation, before those that are illegal or known are dropped
+NEWCOMERS = 128  # random candidates that join each generation
+PREDICTED_GENERATIONS = 3  # that a cost model breeds before anything is measured
+
+# Probabilities.
+BEST_PARENT = 0.35  # that the best parent is drawn; if it is not, the next has the same chance
+CROSSOVER = 0.3  # that a child has a second parent
+LAST_MUTATION = 0.5  # that no further knob mutates
+NEIGHBOURING_VALUE = 0.6  # that a mutation takes the next value up or down, and not any
 
 
-class Evolution:
-    """Breeds from the fastest programs so far. `among` makes the strategy that chooses which children to measure."""
+class EvolutionarySearch:
+    """Breeds from the fastest programs so far.
+
+    `strategy_among` makes the strategy that chooses which of a generation to measure. `predict` is a cost model's, and
+    breeds the first generations, when nothing has been measured.
+    """
 
     def __init__(
         self,
         space: SearchSpace,
-        among: Callable[[Sequence[Schedule]], Strategy],
+        strategy_among: Callable[[Sequence[Schedule]], Strategy],
         random: np.random.Generator,
         predict: Callable[[Sequence[Schedule]], np.ndarray] | None = None,
     ) -> None:
-        self._space, self._values, self._among, self._random = space, space.values(), among, random
+        self._space = space
+        self._values = space.values()
+        self._strategy_among = strategy_among
+        self._random = random
         self._predict = predict
-        self._measured: dict[Schedule, float | None] = {}
+        self._measured_us: dict[Schedule, float | None] = {}
         self._given: set[Schedule] = set()
 
-    def tell(self, schedules: Sequence[Schedule], latencies_us: Latencies) -> None:
-        self._measured.update(zip(schedules, latencies_us, strict=True))
-        self._given.update(schedules)
-
-    def expected_gain(self) -> float:
-        return BLIND_GAIN / (1 + len(self._measured))
-
     def ask(self, count: int) -> list[Schedule]:
-        ranked = sorted(self._measured, key=lambda schedule: self._measured[schedule] or np.inf)[: 2 * REMEMBERED]
-        untried = [schedule for schedule in self._space.candidates if schedule not in self._given]
-        pool = [untried[at] for at in self._random.permutation(len(untried))[: NEWCOMERS + count]]
-        pool += self._children([schedule for schedule in ranked[:PARENTS] if self._measured[schedule]])
-        for _ in range(0 if ranked or not pool else GENERATIONS):
-            if self._predict:
-                pool = list(dict.fromkeys(pool))
-                pool += self._children([pool[at] for at in np.argsort(self._predict(pool))[:PARENTS]])
-        if not pool:
+        measured = sorted(self._measured_us, key=lambda schedule: self._measured_us[schedule] or np.inf)
+        measured = measured[: 2 * MAX_OBSERVATIONS]
+        generation = self._generation(measured, count)
+        if not generation:
             return []
-        strategy = self._among(list(dict.fromkeys(ranked + pool)))
-        strategy.tell(ranked, [self._measured[schedule] for schedule in ranked])
+        strategy = self._strategy_among(list(dict.fromkeys(measured + generation)))
+        strategy.tell(measured, [self._measured_us[schedule] for schedule in measured])
         picks = strategy.ask(count)
         self._given.update(picks)
         return picks
 
+    def tell(self, schedules: Sequence[Schedule], latencies_us: Latencies) -> None:
+        self._measured_us.update(zip(schedules, latencies_us, strict=True))
+        self._given.update(schedules)
+
+    def expected_gain(self) -> float:
+        return diminishing_gain(len(self._measured_us))
+
+    def _generation(self, fastest_first: Sequence[Schedule], count: int) -> list[Schedule]:
+        untried = [schedule for schedule in self._space.candidates if schedule not in self._given]
+        generation = [untried[index] for index in self._random.permutation(len(untried))[: NEWCOMERS + count]]
+        generation += self._children([parent for parent in fastest_first[:PARENTS] if self._measured_us[parent]])
+        if self._predict and generation and not fastest_first:
+            for _ in range(PREDICTED_GENERATIONS):
+                generation = list(dict.fromkeys(generation))
+                favourites = np.argsort(self._predict(generation))[:PARENTS]
+                generation += self._children([generation[index] for index in favourites])
+        return generation
+
     def _children(self, parents: Sequence[Schedule]) -> list[Schedule]:
-        random, children = self._random, []
-        for first, second in (random.geometric(0.35, (CHILDREN, 2)) - 1) % len(parents) if parents else ():
-            parent, other = parents[first], parents[second]
-            knobs, values = dict(parent.knobs), self._values[parent.family]
-            if other.form == parent.form and random.random() < CROSSOVER:
-                knobs |= {name: value for name, value in other.knobs if random.random() < 0.5}
-            for at in random.permutation(len(knobs))[: random.geometric(0.5)]:
-                name = parent.knobs[at][0]
-                near = values[name].index(knobs[name]) + (1 if random.random() < 0.5 else -1)
-                place = near if random.random() < STEP else int(random.integers(len(values[name])))
-                knobs[name] = values[name][min(max(place, 0), len(values[name]) - 1)]
-            children.append(replace(parent, knobs=tuple(knobs.items())))
-        return [child for child in dict.fromkeys(children) if child not in self._given and self._space.allows(child)]
+        """The new and legal ones. The parents come best first."""
+        if not parents:
+            return []
+        couples = (self._random.geometric(BEST_PARENT, (CHILDREN, 2)) - 1) % len(parents)
+        children = dict.fromkeys(self._child(parents[first], parents[second]) for first, second in couples)
+        return [child for child in children if child not in self._given and self._space.allows(child)]
+
+    def _child(self, parent: Schedule, other: Schedule) -> Schedule:
+        random = self._random
+        knobs = dict(parent.knobs)
+        if other.form == parent.form and random.random() < CROSSOVER:
+            knobs |= {name: value for name, value in other.knobs if random.random() < 0.5}
+        for index in random.permutation(len(knobs))[: random.geometric(LAST_MUTATION)]:
+            name, _ = parent.knobs[index]
+            knobs[name] = self._mutated(knobs[name], self._values[parent.family][name])
+        return replace(parent, knobs=tuple(knobs.items()))
+
+    def _mutated(self, value: Knob, values: Sequence[Knob]) -> Knob:
+        step = 1 if self._random.random() < 0.5 else -1
+        if self._random.random() < NEIGHBOURING_VALUE:
+            return values[min(max(values.index(value) + step, 0), len(values) - 1)]
+        return values[int(self._random.integers(len(values)))]

@@ -13,19 +13,24 @@ from costmodel.models.interface import CostModel, Run
 from costmodel.models.trainer import optimise
 from costmodel.models.transfer import Transfer, recentre, require_neural
 from costmodel.search.strategies.interface import Latencies
-from costmodel.search.strategies.ranked import RankedSearch
+from costmodel.search.strategies.listed import ListedSearch, lowest_first
 from costmodel.tasks.operators import Task
 
-STEPS = 8  # after each batch
-RERANKED = 512
-# Moses's controller, whose constants are unpublished.
-MEASURED_SHARE, BATCHES, STEADY_VARIATION = 0.75, 4, 0.02
+TRAINING_STEPS = 8  # after each batch
+RERANKED = 512  # the model's favourites, which it ranks again after each batch
+
+# Moses's controller. Its constants are unpublished, so these are our own.
+MEASURED_SHARE = 0.75  # of the trials
+BATCHES = 4
+MAX_SETTLED_VARIATION = 0.02  # the coefficient of variation of the batches' predicted throughputs
 
 
-class AdaptingSearch(RankedSearch):
-    """Moses measures a share of the trials, in batches, and stops once their predicted throughput has settled.
+class OnlineTrainingSearch(ListedSearch):
+    """Follows the ranking of a model that it trains after each batch, by the `method` moses or finetune.
 
-    The model alone then ranks the rest, and only its first pick is measured, since no kernel is returned unchecked.
+    Fine-tuning measures every trial. Moses measures only a share, and stops sooner once the batches' predicted
+    throughput has settled. The model alone then ranks the rest, and its first pick is measured too, since no kernel is
+    returned unchecked.
     """
 
     def __init__(
@@ -40,37 +45,51 @@ class AdaptingSearch(RankedSearch):
     ) -> None:
         model = require_neural(model)
         predicted_us = model.predict(task, device, candidates)
-        best = np.argsort(predicted_us, kind="stable")[: max(RERANKED, trials)]
-        super().__init__([candidates[at] for at in best], predicted_us[best], random)
+        favourites = np.argsort(predicted_us, kind="stable")[: max(RERANKED, trials)]
+        super().__init__([candidates[index] for index in favourites], random)
+        self._log_predicted = np.log(predicted_us[favourites])
         # Its labels are never read: it only shows the model what there is to rank.
-        self._space = Group(task, device, (), self._candidates, predicted_us[best])
-        self._model, self._encoded = model.widened([self._space], Run())
-        self._transfer, self._batch = Transfer(method=method), max(1, math.ceil(MEASURED_SHARE * trials / BATCHES))
-        self._trained_on, self._last_pick = 0, math.inf
+        self._group = Group(task, device, (), self._candidates, predicted_us[favourites])
+        self._model, self._encoded = model.widened([self._group], Run())
+        self._transfer = Transfer(method=method)
+        self._batch_size = max(1, math.ceil(MEASURED_SHARE * trials / BATCHES))
+        self._trained_on = 0  # measurements
+        self._max_trials: int | None = None  # set once Moses has settled
 
     def ask(self, count: int) -> list[Schedule]:
-        given = int((~self._untried).sum())
-        if self._last_pick < math.inf:
-            return super().ask(1) if given < self._last_pick or np.isnan([*self._measured.values()]).all() else []
-        return super().ask(min(count, self._batch - given % self._batch))
+        if self._max_trials is None:
+            return super().ask(min(count, self._batch_size - self._given_count % self._batch_size))
+        all_failed = np.isnan(list(self._measured_us.values())).all()
+        return super().ask(1) if self._given_count < self._max_trials or all_failed else []
 
     def tell(self, schedules: Sequence[Schedule], latencies_us: Latencies) -> None:
         super().tell(schedules, latencies_us)
-        if len(self._measured) < self._trained_on + self._batch or self._last_pick < math.inf:
+        if self._max_trials is not None or len(self._measured_us) < self._trained_on + self._batch_size:
             return
-        self._trained_on = len(self._measured)
-        tried, latencies = self._remembered()
-        if (sound := ~np.isnan(latencies)).any():
-            self._learn(tried[sound], latencies[sound])
-        whole = self._trained_on // self._batch
-        throughputs = np.exp(-self._prior[list(self._measured)[: whole * self._batch]]).reshape(whole, -1).mean(1)
-        settled = whole >= BATCHES or (whole > 1 and throughputs.std() < STEADY_VARIATION * throughputs.mean())
-        if self._transfer.method == "moses" and settled:
-            self._last_pick = int((~self._untried).sum()) + 1
+        self._trained_on = len(self._measured_us)
+        self._train()
+        if self._transfer.method == "moses" and self._has_settled():
+            self._max_trials = self._given_count + 1
 
-    def _learn(self, tried: np.ndarray, latencies: np.ndarray) -> None:
-        network, seed = self._model.network, int(self._random.integers(2**31))
-        examples = self._model.examples([replace(self._space.only(tried), latency_us=latencies)])
+    def _choose(self, untried: np.ndarray, count: int) -> np.ndarray:
+        return lowest_first(untried, self._log_predicted)[:count]
+
+    def _train(self) -> None:
+        tried, latencies_us = self._observations()
+        worked = ~np.isnan(latencies_us)
+        if not worked.any():
+            return
+        network = self._model.network
+        seed = int(self._random.integers(2**31))
+        examples = self._model.examples([replace(self._group.only(tried[worked]), latency_us=latencies_us[worked])])
         recentre(network, examples)
-        optimise(network, examples, self._transfer.recipe(1, STEPS), Run(seed))
-        self._prior = self._encoded.log_estimate + network.infer(self._encoded.arrays).mean(0)
+        optimise(network, examples, self._transfer.recipe(1, TRAINING_STEPS), Run(seed))
+        self._log_predicted = self._encoded.log_estimate + network.infer(self._encoded.arrays).mean(0)
+
+    def _has_settled(self) -> bool:
+        batches = len(self._measured_us) // self._batch_size
+        if batches >= BATCHES:
+            return True
+        measured = list(self._measured_us)[: batches * self._batch_size]
+        throughputs = np.exp(-self._log_predicted[measured]).reshape(batches, -1).mean(1)
+        return batches > 1 and throughputs.std() < MAX_SETTLED_VARIATION * throughputs.mean()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from costmodel.kernels.schedule import Schedule
-from costmodel.search.strategies.random_search import ListedSearch
+from costmodel.search.strategies.listed import ListedSearch, lowest_first
 
 
 class RankedSearch(ListedSearch):
@@ -13,7 +13,7 @@ class RankedSearch(ListedSearch):
 
     def __init__(self, candidates: Sequence[Schedule], predicted_us: np.ndarray, random: np.random.Generator) -> None:
         super().__init__(candidates, random)
-        self._prior = np.log(predicted_us)
+        self._log_predicted = np.log(predicted_us)
 
     @classmethod
     def in_order(cls, schedules: Sequence[Schedule]) -> "RankedSearch":
@@ -21,7 +21,4 @@ class RankedSearch(ListedSearch):
         return cls(schedules, np.arange(1.0, len(schedules) + 1), np.random.default_rng(0))
 
     def _choose(self, untried: np.ndarray, count: int) -> np.ndarray:
-        return self._ranked(untried)[:count]
-
-    def _ranked(self, untried: np.ndarray) -> np.ndarray:
-        return untried[np.argsort(self._prior[untried], kind="stable")]
+        return lowest_first(untried, self._log_predicted)[:count]
