@@ -5,14 +5,19 @@ moment readers see the new ones. Whoever next opens the dataset for writing fini
 """
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from collectors.errors import DatasetError
 from collectors.files import write_text
 
 JOURNAL_FILE = "_replacing.json"
+STAGING_LIST = ".locks/staging"  # the staged shards, listed before they are written
 STAGED_PREFIX = "_staged-"
+SHARD_NAME = re.compile(r"[^._/\0][^/\0]*\.parquet")
 
 
 @dataclass(frozen=True)
@@ -26,22 +31,39 @@ class Swap:
         return (present - set(self.old)) | still_staged
 
 
-def replace_shards(folder: Path, old: Sequence[Path], staged: Sequence[Path]) -> None:
-    """Swaps the old shards for the staged ones. Once the journal is written, a kill cannot undo the swap."""
-    journal = {
-        "old": [path.name for path in old],
-        "new": [path.name.removeprefix(STAGED_PREFIX) for path in staged],
-    }
-    write_text(folder / JOURNAL_FILE, json.dumps(journal))
-    finish_swap(folder)
+@contextmanager
+def swapping(folder: Path, old: Sequence[Path], new_names: Sequence[str]) -> Iterator[list[Path]]:
+    """Yields the paths at which to stage the new shards. If the block ends well, they replace the old ones.
+
+    The caller must have the dataset to itself.
+    """
+    _discard_staged(folder)
+    write_text(folder / STAGING_LIST, "\n".join(new_names))
+    try:
+        yield [folder / (STAGED_PREFIX + name) for name in new_names]
+        write_text(folder / JOURNAL_FILE, json.dumps({"old": [path.name for path in old], "new": list(new_names)}))
+        finish_swap(folder)
+    finally:
+        if not (folder / JOURNAL_FILE).exists():  # or else the staged shards are the dataset now
+            _discard_staged(folder)
 
 
 def pending_swap(folder: Path) -> Swap | None:
-    """Returns the swap that the folder's journal describes, if it has one."""
-    if not (folder / JOURNAL_FILE).exists():
+    """Returns the swap that the folder's journal describes, if it has one. Raises if that cannot be carried out."""
+    path = folder / JOURNAL_FILE
+    try:
+        swap = Swap(**json.loads(path.read_bytes()))
+        is_sound = _is_sound(swap, folder)
+    except (FileNotFoundError, NotADirectoryError):
         return None
-    journal = json.loads((folder / JOURNAL_FILE).read_text())
-    return Swap(old=[Path(name).name for name in journal["old"]], new=[Path(name).name for name in journal["new"]])
+    except (ValueError, TypeError, RecursionError, IsADirectoryError):
+        is_sound = False
+    if not is_sound:
+        raise DatasetError(
+            f"{path} is damaged, or is not the journal of a merge. Move it away, take {STAGED_PREFIX} off the name "
+            "of any shard that has it, and run `costmodel dataset compact`, which keeps each row once"
+        )
+    return swap
 
 
 def finish_swap(folder: Path) -> None:
@@ -56,3 +78,26 @@ def finish_swap(folder: Path) -> None:
     for name in swap.old:
         (folder / name).unlink(missing_ok=True)
     (folder / JOURNAL_FILE).unlink()
+
+
+def _is_sound(swap: Swap, folder: Path) -> bool:
+    """Whether a swap names only shards, and removes none without having all that replace them."""
+    if not isinstance(swap.old, list) or not isinstance(swap.new, list):
+        return False
+    if not all(SHARD_NAME.fullmatch(name) for name in swap.old + swap.new) or set(swap.old) & set(swap.new):
+        return False
+    if not swap.new:
+        return not swap.old
+    # In this order, since a writer may be renaming them.
+    return all((folder / (STAGED_PREFIX + name)).exists() or (folder / name).exists() for name in swap.new)
+
+
+def _discard_staged(folder: Path) -> None:
+    """Removes the shards of a swap that never reached its journal. Only the files that it listed are ours."""
+    listing = folder / STAGING_LIST
+    if not listing.exists():
+        return
+    for name in listing.read_text(encoding="utf-8", errors="replace").splitlines():
+        if SHARD_NAME.fullmatch(name):
+            (folder / (STAGED_PREFIX + name)).unlink(missing_ok=True)
+    listing.unlink()

@@ -8,6 +8,7 @@ from collectors.errors import DatasetError
 
 VERSION = 1
 UNKNOWN = "unknown"  # a dtype or cache mode that an imported log does not state
+MAX_REPEAT = 2**15 - 1  # the column is int16
 VERSION_KEY = b"costmodel.schema_version"
 
 SCHEMA = pa.schema(

@@ -8,6 +8,7 @@ from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
 from costmodel.data.card import write_card
 from costmodel.data.merging import merge
+from costmodel.data.reading import require_shards
 from costmodel.data.summary import summarise
 from costmodel.data.t4_export import export_t4
 from costmodel.data.validation import validate
@@ -37,6 +38,7 @@ def _summary(options: Options) -> None:
 
 
 def _validate(options: Options) -> None:
+    require_shards(options.dataset())
     with progress_bars() as progress:
         findings = validate(options.dataset(), progress)
     if findings.faults or not findings.rows:
@@ -48,6 +50,7 @@ def _validate(options: Options) -> None:
 
 def _merge(options: Options) -> None:
     with progress_bars() as progress:
+        require_shards(options.dataset())
         rows = merge(options.dataset(), options.path("out"), progress)
     print(f"{options.path('out')} now has {rows:,} records")
 

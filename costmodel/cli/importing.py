@@ -1,35 +1,51 @@
-"""`costmodel import`"""
+"""`costmodel import`: adds other tuners' logs to a dataset."""
 
 import warnings
 
 from collectors.errors import DatasetError
 from costmodel.cli.display import progress_bars
 from costmodel.cli.options import Options
+from costmodel.data.logs.formats.registry import LOG_FORMATS
 from costmodel.data.logs.importer import import_logs
+from costmodel.data.logs.report import ImportReport
 
-FORMATS = "Ansor or TenSet log, AutoTVM log, MetaSchedule database, Kernel Tuner cache or T4 file"
+MAX_PROBLEMS_SHOWN = 20
+MAX_FILES_SHOWN = 3
 
 
 def run(options: Options) -> None:
-    source, out = options.path("source"), options.path("out")
-    device, task = (options.text(name) if options.given(name) else None for name in ("device", "task"))
+    source = options.path("source")
+    out = options.path("out")
+    device = options.text("device") if options.given("device") else None
+    task = options.text("task") if options.given("task") else None
     with progress_bars() as progress:
         report = import_logs(source, out, device=device, task=task, progress=progress)
-    notes = [
-        *report.problems,
-        *(f"{count:,} records are {what}, which is not supported" for what, count in report.unsupported.items()),
-    ]
     if not report.statuses:
-        raise DatasetError("\n".join([f"{source} has no record of any {FORMATS} that can be read", *notes]))
-    if report.passed_over:
-        notes.append(
-            f"{len(report.passed_over):,} files are no logs, and were passed over: {', '.join(report.passed_over[:3])}"
-        )
-    if report.made_up_devices:
-        notes.append(
-            f"the logs name no device, so these stand in: {', '.join(sorted(report.made_up_devices))}. Set device=NAME"
-        )
-    for note in notes:
-        warnings.warn(note, stacklevel=1)
+        formats = "; ".join(log_format.description for log_format in LOG_FORMATS)
+        refusal = f"{source} has no record of any format that can be read ({formats}). Logs must be JSON in UTF-8"
+        raise DatasetError("\n".join([refusal, *_problems(report)]))
+    for message in (*_problems(report), *_notes(report)):
+        warnings.warn(message, stacklevel=1)
     outcomes = ", ".join(f"{count:,} {status}" for status, count in report.statuses.most_common())
     print(f"Read {report.statuses.total():,} records ({outcomes}). {out} now has {report.rows_in_dataset:,}.")
+
+
+def _problems(report: ImportReport) -> list[str]:
+    """Says which records were left out."""
+    problems = list(report.problems)
+    problems += [f"{count:,} records are {what}, which is not supported" for what, count in report.unsupported.items()]
+    if len(problems) > MAX_PROBLEMS_SHOWN:
+        return [*problems[:MAX_PROBLEMS_SHOWN], f"and {len(problems) - MAX_PROBLEMS_SHOWN:,} more problems"]
+    return problems
+
+
+def _notes(report: ImportReport) -> list[str]:
+    """Says which files were no logs, and which names were made up."""
+    notes = list(report.notes)
+    if report.passed_over:
+        examples = ", ".join(report.passed_over[:MAX_FILES_SHOWN])
+        notes.append(f"{len(report.passed_over):,} files are no logs, and were passed over: {examples}")
+    if report.made_up_devices:
+        stand_ins = ", ".join(sorted(report.made_up_devices))
+        notes.append(f"the logs name no device, so these stand in: {stand_ins}. Set device=NAME")
+    return notes

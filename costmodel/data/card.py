@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from collectors.errors import DatasetError
 from collectors.files import write_text
 from costmodel.data.summary import Summary
 
@@ -17,7 +18,10 @@ def write_card(folder: Path, summary: Summary) -> Path:
     """Writes the card into the dataset's folder, keeping the notes above the marker. Returns its path."""
     path = folder / CARD_FILE
     if path.exists():
-        notes = path.read_text(encoding="utf-8").partition(MARKER)[0]
+        try:
+            notes = path.read_text(encoding="utf-8").partition(MARKER)[0]
+        except UnicodeDecodeError:
+            raise DatasetError(f"{path} is not UTF-8, so its notes cannot be kept; save it as UTF-8") from None
     else:
         notes = f"# {_escaped(folder.resolve().name)}"
     sections = [notes.rstrip(), MARKER, f"{summary.rows:,} records in {summary.size_bytes / 1e6:.1f} MB."]

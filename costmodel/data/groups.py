@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 
 from collectors.device import Device
 from collectors.errors import DatasetError
-from collectors.schema import SCHEMA
+from collectors.schema import SCHEMA, UNKNOWN
 from costmodel.backends.registry import FAMILIES
-from costmodel.data.reading import Dataset, scan
+from costmodel.data.reading import Dataset, require_shards, scan
 from costmodel.data.schedules import recorded_schedule
 from costmodel.data.tally import Tally, row_hashes
 from costmodel.kernels.schedule import Schedule
@@ -71,6 +71,7 @@ def task_index(dataset: Dataset, cache: str | None = None) -> pd.DataFrame:
     elif len(modes) > 1:
         raise DatasetError(f"the dataset mixes {' and '.join(modes)} cache timings; choose with cache={modes[0]}")
     if index.empty:
+        require_shards(dataset)
         wanted = f"{cache} measurements" if cache else "measurements"
         raise DatasetError(f"the dataset has no successful {wanted}")
     return index
@@ -124,7 +125,8 @@ def load_groups(
 
 def recorded_task(name: str, dtype: str, sizes: str | None) -> Task:
     """Rebuilds a task from a record's `task`, `dtype` and `sizes`."""
-    if names.is_operator_name(name):
+    # Another tool's kernel may be named like one of our operators, but its records have no dtype.
+    if dtype != UNKNOWN and names.is_operator_name(name):
         return names.task(name, dtype)
     if expression := names.recorded_expression(name, dtype, sizes):
         return expression
@@ -168,6 +170,8 @@ def _current_versions(timings: pd.DataFrame, task_of: Mapping[tuple[str, str], T
     """Returns the version that each row's program has today, or NaN if none of our generators makes it."""
     versions = np.full(len(timings), np.nan)
     for (name, dtype, family), rows in timings.groupby(["task", "dtype", "family"]).indices.items():
+        if isinstance(task_of[name, dtype], RecordedTask):
+            continue  # a user's kernel, even if it has the name of one of our families
         if family in FAMILIES:
             versions[rows] = FAMILIES[family].version
         elif family == chain.NAME:  # whose version depends on its stages

@@ -11,7 +11,9 @@ from collections.abc import Iterable
 # TVM's keys give a convolution's padding as a word or as a number.
 PADDED_CONVOLUTION = re.compile(r'(\["[^"]*conv.*), *("SAME"|"VALID"|\d+)\]')
 # A MetaSchedule workload is named by TVM's hash of it, or else by a database and its number there.
-WORKLOAD = re.compile(r'\["(?P<numbering>workload|[0-9a-f]{8})-(?P<number>-?\d+)",(?P<arguments>\[.*)\]')
+WORKLOAD = re.compile(r'\["(?P<numbering>workload|[0-9a-f]{8})-(?P<number>[^"]+)"(?P<arguments>,\[.*\])?\]')
+# AutoTVM's keyword arguments, which earlier releases left out of a task's name.
+KEYWORD_ARGUMENTS = re.compile(r",\{.*\}(?=\]$)")
 # `dataset export` adds the dtype and the cache mode to a task's name.
 EXPORT_SUFFIX = re.compile(r" (b?float\d+|unknown)( warm)?$")
 
@@ -24,7 +26,7 @@ def task_identity(task: str) -> str:
     """
     task = EXPORT_SUFFIX.sub("", task)
     if workload := WORKLOAD.fullmatch(task):
-        return workload["arguments"]
+        return f"workload{workload['arguments'] or ''}"
     if convolution := PADDED_CONVOLUTION.fullmatch(task):
         return convolution[1]
     return task
@@ -36,18 +38,27 @@ def twins(known: Iterable[str], tasks: Iterable[str]) -> list[str]:
     Example:
         seen_in_training = twins(model.provenance.tasks, index["task"])
     """
-    known = set(known)
-    known_shortened = {_shortened(task) for task in known}
-    known_by_identity = defaultdict(list)
-    for task in known:
-        known_by_identity[task_identity(task)].append(task)
+    index = TwinIndex(known)
+    return sorted(task for task in set(tasks) if index.twins_of(task))
 
-    def has_twin(task: str) -> bool:
-        if task in known_shortened or _shortened(task) in known:
-            return True
-        return any(not _are_different_workloads(task, other) for other in known_by_identity[task_identity(task)])
 
-    return sorted(filter(has_twin, set(tasks)))
+class TwinIndex:
+    """Finds a task's twins among many tasks, without comparing it with each."""
+
+    def __init__(self, tasks: Iterable[str]) -> None:
+        self._tasks = set(tasks)
+        self._by_identity: dict[str, list[str]] = defaultdict(list)
+        self._by_former_name: dict[str, list[str]] = defaultdict(list)
+        for task in self._tasks:
+            self._by_identity[task_identity(task)].append(task)
+            self._by_former_name[_former_name(task)].append(task)
+
+    def twins_of(self, task: str) -> set[str]:
+        """Returns the tasks of the index that are, or may be, this one."""
+        alike = self._by_identity.get(task_identity(task), [])
+        found = {other for other in alike if not _are_different_workloads(task, other)}
+        found.update(self._by_former_name.get(task, []))
+        return found | ({_former_name(task)} & self._tasks)
 
 
 def _are_different_workloads(first: str, second: str) -> bool:
@@ -59,6 +70,8 @@ def _are_different_workloads(first: str, second: str) -> bool:
     return one["numbering"] == other["numbering"] and one["number"] != other["number"]
 
 
-def _shortened(task: str) -> str:
-    """Returns what earlier releases called a task that is named after a file: no folder, and nothing after a dot."""
+def _former_name(task: str) -> str:
+    """Returns what earlier releases called an imported task. Of a file's path they kept the name, up to a dot."""
+    if task.startswith('["'):
+        return KEYWORD_ARGUMENTS.sub("", task)
     return task.rpartition("/")[2].partition(".")[0]

@@ -12,6 +12,7 @@ from costmodel.backends.cpu.isas import ISAS
 from costmodel.backends.registry import FAMILIES, backend_of
 from costmodel.data.groups import recorded_task
 from costmodel.data.schedules import recorded_schedule
+from costmodel.devices.catalog import platform_of
 from costmodel.kernels.schedule import Knob, Schedule
 from costmodel.programs import catalog, chain
 from costmodel.tasks import names
@@ -65,6 +66,8 @@ def _task(name: str, dtype: str | None, sizes: str | None) -> Task:
 def _schedule(row: dict[str, Any], task: Task, device: Device) -> Schedule:
     if not isinstance(task, Operator):
         return recorded_schedule(row["family"], row.get("schedule"))
+    if platform_of(device) == "rocm":
+        raise ValueError(f"{device.name} is an AMD GPU, on which no kernel family runs {task.name}")
     family = str(row["family"]).strip().lower()
     stored = Schedule.from_json(family, row.get("schedule") or "{}")
     if family == chain.NAME:

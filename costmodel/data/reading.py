@@ -31,6 +31,8 @@ CHUNK_ROWS = 1 << 17
 CHUNK_TABLES = 256
 READ_AHEAD_SHARDS = 64
 READER_THREADS = 4
+PARQUET_MAGIC = b"PAR1"
+IMPORT_ADVICE = "Another tuner's logs must first become a dataset, with `costmodel import source=LOGS out=DIR`"
 
 TableSource = Callable[[], Iterable[pa.Table]]
 
@@ -76,6 +78,28 @@ def shards_of(dataset: Dataset, tasks: Iterable[str] | None = None) -> list[Path
     return shards
 
 
+def require_shards(dataset: Dataset) -> list[Path]:
+    """Returns a dataset's shards. If it has none, raises an error that says how to make some."""
+    shards = shards_of(dataset)
+    if not shards:
+        places = ", ".join(map(str, locate(dataset))) or "the dataset"
+        raise DatasetError(f"{places} holds no Parquet shards. {IMPORT_ADVICE}")
+    return shards
+
+
+def enclosing_dataset(path: Path, known: Dataset) -> Path | None:
+    """Returns the dataset whose readers would come upon a folder at `path`: itself, or one of the `known` above it."""
+    path = path.resolve()
+    if list_shards(path):
+        return path
+    for folder in map(Path.resolve, locate(known)):
+        if folder in path.parents and list_shards(folder):
+            steps_down = map(Path, path.relative_to(folder).parts)
+            if not any(map(is_hidden, steps_down)):
+                return folder
+    return None
+
+
 def scan(
     dataset: Dataset,
     columns: Sequence[str] | None = None,
@@ -114,15 +138,25 @@ def scan(
 
 def _paths_at(location: Location) -> list[Path]:
     """Resolves one location. A path that exists comes before a shipped dataset of the same name."""
-    path = Path(location).expanduser()
+    path = Path(os.path.expanduser(location))  # noqa: PTH111, since Path's raises for a folder such as ~results
     if path.is_dir() and not list_shards(path):
         inner_datasets = [child for child in sorted(path.iterdir()) if not is_hidden(child) and list_shards(child)]
         return inner_datasets or [path]
+    if path.is_file() and not _is_parquet(path):
+        raise DatasetError(f"{path} is not a Parquet shard. {IMPORT_ADVICE}")
     if path.exists():
         return [path]
     if str(location) in SHIPPED:
         return [shipped("datasets") / name for name in SHIPPED[str(location)]]
     raise DatasetError(f"there is no dataset at {path}; the shipped ones are {', '.join(SHIPPED)}")
+
+
+def _is_parquet(path: Path) -> bool:
+    """Whether a file is meant to be Parquet. It may still be damaged."""
+    if path.suffix == ".parquet":
+        return True
+    with path.open("rb") as file:
+        return file.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC
 
 
 def _read_ahead(shards: Sequence[Path], read_one: Callable[[Path], Iterable[pa.Table]]) -> Iterator[TableSource]:

@@ -13,7 +13,7 @@ from collectors.errors import DatasetError, DeviceError
 from collectors.measurement import CacheMode, Flag, Measurement, Status, pooled
 from collectors.schema import UNKNOWN
 from costmodel.data.groups import recorded_device, recorded_task
-from costmodel.data.reading import SHIPPED, Dataset, read, scan
+from costmodel.data.reading import SHIPPED, Dataset, read, require_shards, scan
 from costmodel.data.schedules import recorded_schedule
 from costmodel.data.tally import Tally
 from costmodel.kernels.schedule import Schedule
@@ -56,6 +56,7 @@ class ReplayRunner:
         self._dataset = _shipped_records_of(device) if dataset is None else dataset
         devices = recorded_devices(self._dataset)
         if device not in devices:
+            require_shards(self._dataset)
             raise DeviceError(
                 f"unknown device {device!r}; use auto, cpu or cuda, or replay one of {', '.join(devices)}"
             )

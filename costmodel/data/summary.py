@@ -9,6 +9,7 @@ from collectors.progress import Progress, silent
 from costmodel.data.groups import recorded_device
 from costmodel.data.reading import Dataset, scan, shards_of
 from costmodel.data.tally import Tally
+from costmodel.devices.catalog import platform_of
 
 TASK_KEYS = ["device", "task", "dtype", "cache", "network", "status", "flags"]
 METHOD_KEYS = ["device", "family", "family_version", "timing", "cache", "sampling", "compiler", "driver", "origin"]
@@ -55,10 +56,11 @@ class Summary:
     def _device_table(self) -> pd.DataFrame:
         table = self._tasks_and_rows_by(["device"]).dropna(subset="device")
         devices = [self.devices[name] for name in table["device"]]
+        table["platform"] = [platform_of(device) for device in devices]
         table["model"] = [device.model for device in devices]
         table["units"] = [device.units for device in devices]
         table["clock_mhz"] = [device.clock_mhz for device in devices]
-        return table[["device", "model", "units", "clock_mhz", "tasks", "rows"]]
+        return table[["device", "platform", "model", "units", "clock_mhz", "tasks", "rows"]]
 
     def _tasks_and_rows_by(self, keys: list[str]) -> pd.DataFrame:
         groups = self.outcomes.groupby(keys, dropna=False)

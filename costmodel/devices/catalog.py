@@ -7,6 +7,8 @@ from collectors.device import Device
 
 KIB = 1 << 10
 NVIDIA_T4_NAME = re.compile(r"(nvidia-)?(tesla-)?t4")
+NVIDIA_NAME = re.compile(r"\b(nvidia|cuda|geforce|quadro|tesla|rtx)\b")
+AMD_NAME = re.compile(r"\b(amd|rocm|radeon|instinct|gfx[0-9a-f]+)\b")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,20 @@ def gpu_models_in(name: str) -> list[str]:
     if not NVIDIA_T4_NAME.fullmatch(name):
         name = re.sub(r"\bt4\b", "", name)  # amid other words, it is more often the file format than the GPU
     return [model for model in GPU_MODELS if re.search(rf"\b(rtx)?{model.replace('-ti', '-?ti')}\b", name)]
+
+
+def platform_of(device: Device) -> str:
+    """Returns what a device really is: `cpu`, `cuda`, `rocm`, or `gpu` for one of an unknown maker.
+
+    `Device.kind` cannot tell. Stored records call every GPU `cuda`, and that chooses their plans and their model.
+    """
+    if device.kind != "cuda":
+        return device.kind
+    if device.arch:
+        return "rocm" if device.arch.startswith("gfx") else "cuda"
+    if AMD_NAME.search(device.name):
+        return "rocm"
+    return "cuda" if NVIDIA_NAME.search(device.name) else "gpu"
 
 
 def named_device(name: str, gpu: bool) -> Device:

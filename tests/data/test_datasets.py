@@ -165,6 +165,12 @@ def test_merging_keeps_every_measurement_once(tmp_path):
     assert validate(tmp_path / "out").faults == []
 
 
+def test_equal_repeats_of_one_source_all_survive_a_merge(tmp_path):
+    store(tmp_path / "out", [row(0)])
+    store(tmp_path / "failures", [row(0, **FAILED), row(0, repeat=1, **FAILED)])
+    assert [merge(tmp_path / "failures", tmp_path / "out") for _ in range(2)] == [3, 3]
+
+
 @pytest.mark.parametrize("dies_in", ["write_text", "finish_swap", None])
 def test_compaction_loses_nothing_wherever_it_dies(tmp_path, monkeypatch, dies_in):
     for index in range(6):
@@ -172,7 +178,8 @@ def test_compaction_loses_nothing_wherever_it_dies(tmp_path, monkeypatch, dies_i
     monkeypatch.setattr(merging, "SHARD_ROWS", 4)
     if dies_in:
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(journal, dies_in, lambda *_: 1 / (not list(tmp_path.glob("_staged*"))))
+            step = getattr(journal, dies_in)
+            patch.setattr(journal, dies_in, lambda *given: 1 / 0 if any(tmp_path.glob("_staged*")) else step(*given))
             merge([], tmp_path)
         assert (
             sorted(costmodel.read(tmp_path)["latency_us"])
@@ -182,6 +189,67 @@ def test_compaction_loses_nothing_wherever_it_dies(tmp_path, monkeypatch, dies_i
     merge([], tmp_path)
     assert sorted(pd.read_parquet(tmp_path)["latency_us"]) == [*range(10, 16)]
     assert len(list(tmp_path.glob("*.parquet"))) == 2
+
+
+def test_a_merge_removes_what_a_killed_one_staged_and_nothing_else(tmp_path, monkeypatch):
+    store(tmp_path, [row(0)])
+    mine = ["_staged-notes.txt", ".draft.tmp", "_staged-rows-0123456789abcdef.parquet", f".{'0' * 32}.tmp"]
+    for name in mine:
+        (tmp_path / name).write_text("mine")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(journal, "_discard_staged", lambda folder: None)  # a kill leaves no time to tidy up
+        merge([], tmp_path, progress=lambda *_: 1 / 0)
+    assert len(list(tmp_path.glob("_staged-rows-*"))) == 2
+    assert merge([], tmp_path) == 1
+    assert {path.name for path in tmp_path.glob("[._]*")} == {*mine, ".locks"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "[]",
+        "{}",
+        '{"old": 1, "new": []}',
+        '{"old": ["notes.txt"], "new": ["SHARD"]}',
+        '{"old": ["SHARD"], "new": []}',
+        '{"old": ["SHARD"], "new": ["missing.parquet"]}',
+    ],
+)
+def test_a_journal_that_is_not_sound_is_named_and_removes_nothing(tmp_path, text):
+    shard = store(tmp_path, [row(0)])
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "_replacing.json").write_text(text.replace("SHARD", shard.name))
+    for action in (costmodel.read, lambda folder: merge([], folder)):
+        with pytest.raises(costmodel.DatasetError, match=r"_replacing\.json is damaged"):
+            action(tmp_path)
+    assert shard.exists() and (tmp_path / "notes.txt").exists()
+
+
+def test_a_dataset_is_not_merged_into_a_folder_inside_itself(tmp_path):
+    store(tmp_path, [row(0)])
+    with pytest.raises(costmodel.DatasetError, match="is inside the dataset"):
+        merge(tmp_path, tmp_path / "copy")
+    assert merge(tmp_path, tmp_path / "_copy") == len(pd.read_parquet(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("name", ["", "a.log"])
+def test_raw_logs_are_told_from_a_dataset(tmp_path, name):
+    (tmp_path / "a.log").write_text("{}")
+    with pytest.raises(costmodel.DatasetError, match="costmodel import source="):
+        load_groups(tmp_path / name)
+
+
+def test_a_folder_may_start_with_a_tilde(tmp_path, monkeypatch):
+    store(tmp_path / "~results", [row(0)])
+    monkeypatch.chdir(tmp_path)
+    assert len(costmodel.read("~results")) == 1
+
+
+@pytest.mark.parametrize("name", ["rows", "chain"])
+def test_stored_records_of_a_users_kernel_named_like_a_family_are_trained_on(tmp_path, name):
+    store(tmp_path, [row(0) | {"task": f"{name}-n8", "sizes": '{"n": 8}', "family": name, "family_version": 12345}])
+    assert load_groups(tmp_path)[0].latency_us.tolist() == [10]
 
 
 def test_compaction_refuses_to_race_a_job_or_drop_a_column(tmp_path):

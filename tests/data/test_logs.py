@@ -1,4 +1,4 @@
-"""Small logs of our own making, in each tool's format."""
+"""Each format's records, damaged files, and packing."""
 
 import bz2
 import gzip
@@ -6,62 +6,30 @@ import io
 import json
 import lzma
 import math
-import tarfile
+import tracemalloc
 import zipfile
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import costmodel
 from costmodel.data.groups import load_groups
+from costmodel.data.logs import archives, importer, json_lines
+from costmodel.data.logs.device_names import Hardware
 from costmodel.data.logs.importer import import_logs
+from costmodel.data.logs.rows import success_columns
 from costmodel.data.t4_export import export_t4
 from costmodel.data.validation import validate
 from costmodel.models.registry import model_class
+from tests.data.samples import ansor, autotvm, cache, meta_schedule, t4, tar, write_files, zipped
 from tests.support import command, row, store
-
-CUDA = "cuda -keys=cuda,gpu -arch=sm_70"
-
-
-def ansor(factor=4, costs=(1e-3, 3e-3), error=0, key=("matmul", 64, 32), version="v0.6"):
-    steps = [["SP", 2, 0, 64, [factor, 2], 1], ["AN", 2, 0, 5], ["PR", 2, 0, "auto_unroll_max_step$16"]]
-    return json.dumps({"i": [[json.dumps(key), CUDA], [[], steps]], "r": [costs, error, 1.5, 1700000000], "v": version})
-
-
-def autotvm(costs=(2e-3,), error=0):
-    config = {"index": 7, "entity": [["tile", "sp", [-1, 4, 2]], ["unroll", "ot", 512]]}
-    task = [CUDA, "dense.cuda", [["TENSOR", [8, 16], "float32"]], {}]
-    return json.dumps({"input": task, "config": config, "result": [costs, error, 0.5, 1700000000.5], "version": 0.2})
-
-
-def meta_schedule(workload=0, costs=(1e-6, 2e-6, 6e-6)):
-    trace = [[["SamplePerfectTile", ["l0"], [2, 64], ["v1", "v2"]]], [[0, [8, 2]]]]
-    target = {"kind": "cuda", "keys": ["cuda", "gpu"], "arch": "sm_80"}
-    return json.dumps([workload, [trace, costs, target, [["TENSOR", "float32", [16, 4]]]]])
-
-
-def cache(*entries, **header):
-    header = {"device_name": "Some GPU", "kernel_name": "add", "problem_size": 99, "tune_params_keys": ["b"], **header}
-    return json.dumps({**header, "cache": {str(b): {"b": b, **entry} for b, entry in enumerate(entries)}}, indent=1)
-
-
-def t4(unit="", value=2.0, name="time", **metadata):
-    def result(block, invalidity, value):
-        measurements = [{"name": "counter", "value": 7, "unit": ""}, {"name": name, "value": value, "unit": unit}]
-        times = {"runtimes": [2.0], "compilation": 500}
-        rest = {"timestamp": "2024-01-02 09:44:4 UTC", "objectives": [name], "measurements": measurements}
-        return {"configuration": {"block": block}, "invalidity": invalidity, "times": times, **rest}
-
-    return json.dumps({"results": [result(1, "correct", value), result(2, "compile", "Failed")], "metadata": metadata})
 
 
 @pytest.fixture
 def imported(tmp_path):
     def imported(content, name="log.json", **options):
-        source = tmp_path / "logs" / name
-        source.parent.mkdir(exist_ok=True)
-        content = "\n".join(content) + "\n" if isinstance(content, list) else content
-        source.write_bytes(content if isinstance(content, bytes) else content.encode())
+        source = write_files(tmp_path / "logs", {name: content}) / name
         report = import_logs(source, tmp_path / "out", **options)
         if not report.statuses:
             return report, None
@@ -165,28 +133,22 @@ def test_a_cut_compressed_log_keeps_what_can_be_unpacked(imported):
     assert 1000 < len(records) < 2000 and "cut short" in report.problems[0]
 
 
-def tar(data, name="inner/a b, (c).log"):
-    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
-        for member, content in ((name, data), ("LICENSE", b"words\n")):
-            info = tarfile.TarInfo(member)
-            info.size = len(content)
-            archive.addfile(info, io.BytesIO(content))
-    return packed.getvalue()
-
-
-def zipped(data, name="a.log"):
-    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(name, data)
-    return packed.getvalue()
-
-
 PACKINGS = {
     "a.LOG": lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"),
     "a.gz": gzip.compress,
     "a.json.BZ2": bz2.compress,
     "a.tar.xz": lambda data: lzma.compress(tar(data)),
     "a.tgz": lambda data: gzip.compress(tar(gzip.compress(data), "../../a.gz")),
+    "a.txz": lambda data: lzma.compress(tar(data)),
+    "a.tbz2": lambda data: bz2.compress(tar(data)),
+    "a.tar.zst": lambda data: pa.compress(tar(data), "zstd", asbytes=True),
+    "a.lz4": lambda data: pa.compress(data, "lz4", asbytes=True),
+    "a.lzma": lambda data: lzma.compress(data, lzma.FORMAT_ALONE),
+    "no-suffix": lambda data: gzip.compress(tar(data)),
+    "not-packed.gz": lambda data: data,
     "a.zip": zipped,
+    "bzip2.zip": lambda data: zipped(data, method=zipfile.ZIP_BZIP2),
+    "lzma.zip": lambda data: zipped(data, method=zipfile.ZIP_LZMA),
     "b.tar": lambda data: tar(zipped(data), "a.zip"),
 }
 
@@ -202,6 +164,80 @@ def test_endless_nesting_is_refused(imported):
     for _ in range(6):
         data = tar(data, "a.tar")
     assert "packed more than 4 times" in imported(data, "a.tar")[0].problems[0]
+
+
+BOMBS = {
+    "log.bz2": bz2.compress,
+    "log.gz": gzip.compress,
+    "deflate.zip": zipped,
+    "bzip2.zip": lambda data: zipped(data, method=zipfile.ZIP_BZIP2),
+    "nested.tgz": lambda data: gzip.compress(tar(zipped(data, method=zipfile.ZIP_STORED), "a.zip")),
+}
+
+
+@pytest.mark.parametrize("start", [ansor() + "\n", '{"results": [{"configuration": "'], ids=["log", "document"])
+@pytest.mark.parametrize("name", BOMBS)
+def test_a_bomb_is_refused_and_nothing_is_imported(imported, tmp_path, monkeypatch, name, start):
+    monkeypatch.setattr(archives, "FREE_BYTES", 0)
+    with pytest.raises(costmodel.DatasetError, match="unpacks to over 500 times its size"):
+        imported(BOMBS[name](start.encode() + bytes(2 << 20)), name)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_gibibyte_line_is_refused_after_a_few_mebibytes(imported):
+    packed = bz2.compress(b'{"results": [{"configuration": "') + bz2.compress(b"a" * (1 << 20)) * 1024
+    tracemalloc.start()
+    with pytest.raises(costmodel.DatasetError, match="unpacks to over"):
+        imported(packed, "log.bz2")
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak_bytes < 50 << 20
+
+
+def test_an_overlong_line_costs_only_itself(imported, monkeypatch):
+    monkeypatch.setattr(json_lines, "MAX_LINE_BYTES", 1000)
+    report, records = imported([ansor(1), "x" * 5000, ansor(2), "{"])
+    assert len(records) == 2 and report.problems == ["log.json has no whole record on line 2, 4"]
+
+
+@pytest.mark.parametrize(("field", "value", "cause"), [(8, 1, "is encrypted"), (10, 9, "is compressed with Deflate64")])
+def test_a_zip_member_that_cannot_be_opened_is_named_and_the_rest_is_read(imported, field, value, cause):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr("first.log", ansor(1))
+        archive.writestr("second.log", ansor(2))
+    data = bytearray(packed.getvalue())
+    data[data.index(b"PK\x01\x02") + field] = value  # in the first member's entry of the index
+    report, records = imported(bytes(data), "a.zip")
+    assert len(records) == 1 and report.problems[0].startswith(f"a.zip/first.log {cause}")
+
+
+def test_a_packing_that_cannot_be_read_is_named(imported):
+    assert "packed with 7-Zip" in imported(b"7z\xbc\xaf\x27\x1c" + bytes(30), "a.7z")[0].problems[0]
+
+
+def test_more_repeats_than_a_dataset_can_number_are_left_out(imported):
+    report, records = imported([ansor()] * 33_000)
+    assert len(records) == 32_768 and "more than 32,768 times" in report.problems[0]
+    with pytest.raises(costmodel.DatasetError, match="more than 32,768 repeats; nothing was changed"):
+        imported([ansor(costs=[5e-3])])
+
+
+def test_a_new_format_needs_only_its_class_and_the_registry(imported, monkeypatch):
+    class Csv:
+        def __init__(self, context):
+            self.devices = context.devices
+
+        def recognises(self, file):
+            return file.head.startswith(b"tile,us")
+
+        def rows(self, file):
+            shared = {"task": "t", "sizes": "{}", "family": "csv", **self.devices.of_file(file, Hardware(name="A100"))}
+            for tile, time in pd.read_csv(file.stream).itertuples(index=False):
+                yield shared | success_columns(time, []) | {"schedule": json.dumps({"tile": tile})}
+
+    monkeypatch.setattr(importer, "LOG_FORMATS", (*importer.LOG_FORMATS, Csv))
+    _, records = imported("tile,us\n8,2.5\n", "a.csv")
+    assert records[["device", "tile", "latency_us"]].to_numpy().tolist() == [["a100", 8, 2.5]]
 
 
 def test_repeats_are_kept_and_importing_again_adds_only_what_is_new(imported):
@@ -233,6 +269,36 @@ def test_exported_t4_reads_back(tmp_path):
     assert sorted(back["status"]) == ["ok", "ok", "wrong_result"] and set(back["device"]) == {"h100"}
     assert sorted(back["latency_us"].dropna()) == pytest.approx([9, 10])
     assert {json.loads(text)["family"] for text in back["schedule"]} == {"mma", "wgmma"}
+
+
+def test_exported_cache_modes_and_versions_stay_apart(tmp_path):
+    store(tmp_path / "ours", [row(0), row(0, family_version=0), row(0, cache="warm")])
+    export_t4(tmp_path / "ours", tmp_path / "t4")
+    import_logs(tmp_path / "t4", tmp_path / "back")
+    assert sorted(len(group.schedules) for group in load_groups(tmp_path / "back")) == [1, 2]
+
+
+@pytest.mark.parametrize("out", ["ours", "ours/t4", "other", "link"])
+def test_export_never_writes_into_a_dataset(tmp_path, out):
+    store(tmp_path / "ours", [row(0)])
+    store(tmp_path / "other", [row(0)])
+    (tmp_path / "link").symlink_to(tmp_path / "ours")
+    with pytest.raises(costmodel.DatasetError, match="set out= outside it"):
+        export_t4(tmp_path / "ours", tmp_path / out)
+    assert not list(tmp_path.rglob("*.json"))
+
+
+def test_export_replaces_an_earlier_export_but_not_what_the_user_wrote(tmp_path):
+    for index in range(2):
+        store(tmp_path / "ours", [row(index)])
+        export_t4(tmp_path / "ours", tmp_path / "t4")
+    (path,) = (tmp_path / "t4").iterdir()
+    assert len(json.loads(path.read_text())["results"]) == 2
+    for edited in (path.read_text().replace('"correct"', '"runtime"', 1), "my notes"):
+        path.write_text(edited)
+        with pytest.raises(costmodel.DatasetError, match="that this export would lose"):
+            export_t4(tmp_path / "ours", tmp_path / "t4")
+        assert path.read_text() == edited
 
 
 def test_the_command_reports_what_it_could_not_read(tmp_path):

@@ -1,1 +1,1 @@
-"""Other tuners' logs, read as JSON with none of those tools installed."""
+"""Imports other tuners' logs. They are read as JSON, with none of those tools installed."""

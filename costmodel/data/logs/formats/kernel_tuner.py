@@ -1,44 +1,98 @@
 """Kernel Tuner's cache files, whose times are in milliseconds."""
 
-import math
+from functools import partial
 from typing import Any
 
 from collectors.measurement import Status
-from costmodel.data.logs.rows import Naming, Row, canonical, moment_ms, outcome, scaled, seconds, sizes_json
+from costmodel.data.logs.device_names import Hardware, file_stem
+from costmodel.data.logs.formats.interface import ImportContext
+from costmodel.data.logs.json_document import document_rows, opens_with_keys, read_document
+from costmodel.data.logs.log_file import LogFile
+from costmodel.data.logs.rows import (
+    US_PER_MS,
+    Row,
+    canonical,
+    failure_columns,
+    microseconds,
+    sizes_json,
+    success_columns,
+    timestamp_ms,
+    total_seconds,
+)
 
+ERROR_KEY = "__error__"
 STATUS_OF_FAILURE = {"CompilationFailedConfig": Status.COMPILE_ERROR, "RuntimeFailedConfig": Status.RUN_ERROR}
-OVERHEADS = ("verification_time", "benchmark_time", "strategy_time", "framework_time")
-TAKEN = {"time", "times", "compile_time", "timestamp", *OVERHEADS}
+OVERHEAD_KEYS = ("verification_time", "benchmark_time", "strategy_time", "framework_time")
+KEYS_WITH_COLUMNS = {"time", "times", "compile_time", "timestamp", ERROR_KEY, *OVERHEAD_KEYS}
+COMPUTED_SIZE = "callable"  # written in the place of a size that a function computes
 
 
-def shared_columns(header: dict[str, Any], naming: Naming) -> Row:
-    size = header.get("problem_size")
-    sizes = size if isinstance(size, list) else [] if size is None else [size]
-    return {
-        **naming.device_columns(header.get("device_name")),
-        "task": naming.task or "-".join(filter(None, [header["kernel_name"], "x".join(map(str, sizes))])),
-        "sizes": sizes_json(sizes),
-        "family": "kernel_tuner",
-    }
+class KernelTunerFormat:
+    description = "Kernel Tuner cache"
+
+    def __init__(self, context: ImportContext) -> None:
+        self._context = context
+
+    def recognises(self, file: LogFile) -> bool:
+        # Whichever of the header and the entries comes first.
+        return opens_with_keys(file, "tune_params_keys") or opens_with_keys(file, "cache", "time")
+
+    def rows(self, file: LogFile) -> list[Row]:
+        report = self._context.report
+        document = read_document(file, "cache", report)
+        header = document.header
+        if not document.records:
+            return []
+        if not isinstance(header.get("kernel_name"), str) or not isinstance(header.get("tune_params_keys"), list):
+            report.complain(file.place, "lacks the kernel_name or tune_params_keys of a Kernel Tuner cache")
+            return []
+        rows = document_rows(file, document, partial(_row, header), report)
+        if not rows:
+            return []
+
+        sizes = _as_list(header.get("problem_size"))
+        device = self._context.devices.of_file(file, Hardware(name=str(header.get("device_name") or "")))
+        shared = {**device, "sizes": sizes_json(sizes), "family": "kernel_tuner"}
+        name = "-".join(filter(None, [header["kernel_name"], "x".join(map(str, sizes))]))
+        if not sizes or sizes == [COMPUTED_SIZE]:
+            path = [*file.location.parent.parts, file_stem(file), name]
+            return self._context.tasks.named_after_path(file, path, [row | shared for row in rows])
+        shared["task"] = self._context.tasks.stated(name)
+        return [row | shared for row in rows]
 
 
-def row(result: dict[str, Any], header: dict[str, Any]) -> Row:
+def _row(header: dict[str, Any], entry: dict[str, Any]) -> Row:
     # Entries mix parameters with metrics, and only the header tells them apart.
-    knobs = {name: result[name] for name in header["tune_params_keys"]}
-    # A failure is written in the objective's place, which need not be the time's.
-    objectives = result.get("time"), result.get(header.get("objective", "time"))
-    failure = next((value for value in objectives if isinstance(value, str) and value[:1].isalpha()), None)
-    if failure is None:
-        columns = outcome(
-            Status.OK, scaled(result.get("time"), 1e3), [scaled(time, 1e3) for time in result.get("times", [])]
-        )
+    knobs = {name: entry[name] for name in header["tune_params_keys"]}
+    metrics = {name: value for name, value in entry.items() if name not in knobs and name not in KEYS_WITH_COLUMNS}
+    if failure := _failure(entry, _as_list(header.get("objective"))):
+        outcome = failure_columns(STATUS_OF_FAILURE.get(failure, Status.FAILED), failure)
     else:
-        columns = outcome(STATUS_OF_FAILURE.get(failure, Status.FAILED), math.nan, (), failure)
-    metrics = {name: value for name, value in result.items() if name not in knobs and name not in TAKEN}
-    return columns | {
+        runs_us = [microseconds(time, US_PER_MS) for time in entry.get("times") or []]
+        outcome = success_columns(microseconds(entry.get("time"), US_PER_MS), runs_us)
+    return {
+        **outcome,
         "schedule": canonical(knobs),
-        "compile_s": seconds([result.get("compile_time")], 1e-3),
-        "overhead_s": seconds([result.get(name) for name in OVERHEADS], 1e-3),
-        "measured_at": moment_ms(result.get("timestamp")),
+        "compile_s": total_seconds([entry.get("compile_time")], US_PER_MS),
+        "overhead_s": total_seconds([entry.get(key) for key in OVERHEAD_KEYS], US_PER_MS),
+        "measured_at": timestamp_ms(entry.get("timestamp")),
         "details": canonical(metrics) if metrics else None,
     }
+
+
+def _failure(entry: dict[str, Any], objectives: list[str]) -> str | None:
+    """Returns the name of an entry's failure. Older releases wrote it in the place of the time or the objective."""
+    if ERROR_KEY in entry:
+        return str(entry[ERROR_KEY] or "ErrorConfig")
+    for key in ("time", *objectives):
+        value = entry.get(key)
+        if isinstance(value, str) and value[:1].isalpha():
+            return value
+    return None
+
+
+def _as_list(value: Any) -> list[Any]:
+    """Returns a field of the header that may be missing, one value, or several."""
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

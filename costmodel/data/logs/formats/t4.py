@@ -1,20 +1,29 @@
-"""T4, the results format that Kernel Tuner and KTT share."""
+"""T4, the results format that Kernel Tuner and KTT share. `t4_export.py` writes it."""
 
-import math
+from functools import partial
 from typing import Any
 
-import pandas as pd
-
 from collectors.measurement import Status
-from costmodel.data.logs.rows import Naming, Row, Unsupported, canonical, moment_ms, outcome, scaled, seconds
-from costmodel.data.schedules import recorded_schedule
+from costmodel.data.logs.device_names import Hardware, file_stem
+from costmodel.data.logs.formats.interface import ImportContext
+from costmodel.data.logs.json_document import document_rows, opens_with_keys, read_document
+from costmodel.data.logs.log_file import LogFile
+from costmodel.data.logs.rows import (
+    Row,
+    Unsupported,
+    canonical,
+    failure_columns,
+    microseconds,
+    success_columns,
+    timestamp_ms,
+    total_seconds,
+)
 
-# "miliseconds" is how Kernel Tuner spells it.
 UNIT_US = {
     "seconds": 1e6,
     "s": 1e6,
     "milliseconds": 1e3,
-    "miliseconds": 1e3,
+    "miliseconds": 1e3,  # as some releases of Kernel Tuner spell it
     "ms": 1e3,
     "microseconds": 1,
     "us": 1,
@@ -28,73 +37,69 @@ STATUS_OF_INVALIDITY = {
     "timeout": Status.RUN_TIMEOUT,
     "correctness": Status.WRONG_RESULT,
 }
-INVALIDITY_OF_STATUS = {status: name for name, status in STATUS_OF_INVALIDITY.items()} | {
-    Status.BUILD_TIMEOUT: "compile"
-}
 TIME_NAMES = ("time", "runtime", "duration", "totalduration")
-OVERHEADS = ("framework", "search_algorithm", "validation")
+OVERHEAD_KEYS = ("framework", "search_algorithm", "validation")
 
 
-def shared_columns(header: dict[str, Any], naming: Naming, file_stem: str) -> Row:
-    """T4 has no field for the task, so unless we wrote the file, its name stands for one."""
-    metadata = header.get("metadata", {})
-    task = naming.task or metadata.get("task") or file_stem
-    return {**naming.device_columns(metadata.get("device")), "task": task, "sizes": "{}", "family": "t4"}
+class T4Format:
+    description = "T4 file"
+
+    def __init__(self, context: ImportContext) -> None:
+        self._context = context
+
+    def recognises(self, file: LogFile) -> bool:
+        return opens_with_keys(file, "results", "configuration")
+
+    def rows(self, file: LogFile) -> list[Row]:
+        document = read_document(file, "results", self._context.report)
+        metadata = document.header.get("metadata")
+        if not isinstance(metadata, dict):
+            metadata = {}
+        rows = document_rows(file, document, partial(_row, metadata.get("timeunit")), self._context.report)
+        if not rows:
+            return []
+
+        device = self._context.devices.of_file(file, Hardware(name=str(metadata.get("device") or "")))
+        shared = {**device, "sizes": "{}", "family": "t4"}
+        # T4 has no field for the task, so only the files that we wrote state one.
+        if not metadata.get("task"):
+            path = [*file.location.parent.parts, file_stem(file)]
+            return self._context.tasks.named_after_path(file, path, [row | shared for row in rows])
+        shared["task"] = self._context.tasks.stated(str(metadata["task"]))
+        return [row | shared for row in rows]
 
 
-def row(result: dict[str, Any], header: dict[str, Any]) -> Row:
-    measurements = {entry["name"]: entry for entry in result.get("measurements", [])}
-    objective = measurements.pop((result.get("objectives") or ["time"])[0], {})
-    unit = objective.get("unit") or header.get("metadata", {}).get("timeunit")
-    status, times = STATUS_OF_INVALIDITY.get(result["invalidity"], Status.FAILED), result.get("times", {})
-    unit_us = UNIT_US.get(str(unit).lower(), math.nan)
+def _row(file_unit: Any, result: dict[str, Any]) -> Row:
+    measurements = {entry["name"]: entry for entry in result.get("measurements") or []}
+    time_name = _time_name(result, measurements)
+    time = measurements.pop(time_name, {})
+    unit = time.get("unit") or file_unit
+    unit_us = UNIT_US.get(str(unit).lower())
+    times = result.get("times") or {}
+
+    status = STATUS_OF_INVALIDITY.get(result["invalidity"], Status.FAILED)
     if status is not Status.OK:
-        columns = outcome(status, math.nan, (), result["invalidity"])
-    elif math.isnan(unit_us) or objective.get("name", "time").lower() not in TIME_NAMES:
-        raise Unsupported(f"T4 whose objective is {objective.get('name')} in {unit or 'no stated unit'}")
+        row = failure_columns(status, str(result["invalidity"]))
+    elif unit_us is None or time_name.lower() not in TIME_NAMES:
+        raise Unsupported(f"T4 whose objective is {time_name} in {unit or 'no stated unit'}")
     else:
-        columns = outcome(
-            status, scaled(objective["value"], unit_us), [scaled(time, unit_us) for time in times.get("runtimes", [])]
-        )
-    costs = {
-        "compile_s": seconds([times.get("compilation", times.get("compilation_time"))], unit_us / 1e6),
-        "overhead_s": seconds([times.get(name) for name in OVERHEADS], unit_us / 1e6),
-    }
-    return (
-        columns
-        | ({} if math.isnan(unit_us) else costs)
-        | {
-            "schedule": canonical(dict(result["configuration"])),
-            "measured_at": moment_ms(result.get("timestamp")),
-            "details": canonical({name: entry["value"] for name, entry in measurements.items()})
-            if measurements
-            else None,
-        }
-    )
+        runs_us = [microseconds(run, unit_us) for run in times.get("runtimes") or []]
+        row = success_columns(microseconds(time["value"], unit_us), runs_us)
+
+    row["schedule"] = canonical(dict(result["configuration"]))
+    row["measured_at"] = timestamp_ms(result.get("timestamp"))
+    if unit_us is not None:
+        row["compile_s"] = total_seconds([times.get("compilation", times.get("compilation_time"))], unit_us)
+        row["overhead_s"] = total_seconds([times.get(key) for key in OVERHEAD_KEYS], unit_us)
+    if measurements:
+        row["details"] = canonical({name: entry["value"] for name, entry in measurements.items()})
+    return row
 
 
-def to_document(records: pd.DataFrame) -> dict[str, Any]:
-    """The records of one task on one device."""
-    first, several_families = records.iloc[0], records["family"].nunique() > 1
-    results = []
-    for record in records.itertuples():
-        ok, times = record.status == Status.OK, {"runtimes": [float(time) / 1e3 for time in record.runs_us]}
-        if pd.notna(record.compile_s):
-            times["compilation_time"] = 1e3 * record.compile_s
-        family = {"family": record.family} if several_families else {}
-        results.append(
-            {
-                **({"timestamp": str(record.measured_at)} if pd.notna(record.measured_at) else {}),
-                "configuration": {**family, **recorded_schedule(record.family, record.schedule)},
-                "times": times,
-                "invalidity": INVALIDITY_OF_STATUS.get(record.status, "runtime"),
-                "correctness": int(ok),
-                "measurements": [
-                    {"name": "time", "value": record.latency_us / 1e3 if ok else record.status, "unit": "ms"}
-                ],
-                "objectives": ["time"],
-            }
-        )
-    # Named apart from our own task, whose records have a family and a version that T4 cannot hold.
-    metadata = {"timeunit": "milliseconds", "device": first["device"], "task": f"{first['task']} {first['dtype']}"}
-    return {"schema_version": "1.0.0", "metadata": metadata, "results": results}
+def _time_name(result: dict[str, Any], measurements: dict[str, Any]) -> str:
+    """Returns which measurement is the latency: the first objective, unless that is no time and another is."""
+    objective = (result.get("objectives") or ["time"])[0]
+    for name in (objective, *measurements):
+        if name in measurements and str(name).lower() in TIME_NAMES:
+            return name
+    return objective
