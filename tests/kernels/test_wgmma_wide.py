@@ -20,6 +20,7 @@ from costmodel.kernels.family import device_code
 from costmodel.kernels.lowering.fusion import fusions
 from costmodel.models.registry import load_model
 from costmodel.programs import catalog
+from costmodel.programs.callable import Kernel
 from tests.kernels.test_tensor_cores import FUSED
 from tests.support import H100, edited, emulated_target, measure
 
@@ -72,11 +73,22 @@ def emulate(task, schedule, sms, change=lambda program: program):
         ("linear-130x136x200", TURNS, 2),
         ("conv2d-b2-19x17x64-o56-f3s2", {**TURNS, "cluster": 2}, 2),
         ("conv2d-b1-9x9x64-o56-f3s1", STREAMED, 7),
+        ("conv2d-b1-9x9x64-o40-f3s1", {"bm": 64, "bn": 16, "bk": 128, "splits": 2}, 3),
         ("linear-200x248x72", {"bm": 256, "bn": 192}, 1),
         (FUSED, {"bm": 192, "bn": 96, "splits": 2}, 2),
         ("linear-13x136x520", {"bm": 8, "bn": 64, "bk": 128, "swap": 1, "splits": 2}, 4),
     ],
-    ids=["stream-K", "shared x", "turns", "turns in a cluster", "streamed image", "large", "three consumers", "swap"],
+    ids=[
+        "stream-K",
+        "shared x",
+        "turns",
+        "turns in a cluster",
+        "streamed image",
+        "deep",
+        "large",
+        "three consumers",
+        "swap",
+    ],
 )
 def test_each_knob_is_right_on_the_emulation(emulation, task, knobs, sms):
     assert [result.message for result in emulate(half(task), pick(half(task), knobs), sms)] == [None, None]
@@ -144,3 +156,32 @@ def test_it_is_offered_only_on_request():
 def test_sampled_programs_are_right_on_the_gpu(gpu_collector, task):
     schedules = random.Random(0).sample(space(half(task), gpu_collector.target.device), 48)
     assert [result.message for result in measure(gpu_collector, half(task), schedules) if result.status != "ok"] == []
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("splits", [1, 2])
+def test_an_early_start_never_reads_what_the_kernel_before_has_yet_to_write(gpu_collector, splits):
+    """Each launch reads the last one's output as its input, its weights and its residual."""
+    import torch
+
+    side = 512
+    shapes = dict.fromkeys("XWR", (side, side))
+    task = costmodel.expression("Y[i,j] = tanh(sum(X[i,k] * W[j,k]) / 16 - R[i,j])", shapes).with_dtype("float16")
+    schedule = pick(task, {"bm": 64, "bn": 32, "bk": 64, "stages": 8, "splits": splits})
+    (built,) = gpu_collector.build([catalog.program(task, schedule, gpu_collector.target.device)])
+    kernel = Kernel(task.name, catalog.parameters(task), built, gpu_collector.target)
+    start = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).half().cuda()
+
+    def iterate(after_each):
+        y = start
+        for _ in range(50):
+            y = kernel(y, y, y)
+            after_each()
+        return y
+
+    expected = iterate(torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = iterate(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(replayed, expected) and torch.equal(iterate(lambda: None), expected)
