@@ -39,6 +39,9 @@ class Bench(Protocol):
 
     def load(self, data: CheckData, cache: CacheMode) -> None: ...
 
+    def prepare(self, program: Executable) -> None:
+        """Does the host's part of selecting the next program, while the device still times this one."""
+
     def select(self, program: Executable) -> int | None:
         """Returns how many blocks fit on an SM, where that means something."""
 
@@ -47,7 +50,8 @@ class Bench(Protocol):
     def take_error(self) -> float:
         """Compares the outputs with the reference, then poisons or restores them."""
 
-    def replay(self, count: int) -> list[Replay]: ...
+    def replay(self, count: int, meanwhile: Callable[[], None]) -> list[Replay]:
+        """Times so many replays. A device that leaves the host free calls `meanwhile` while it works."""
 
     def probe_us(self) -> float:
         """The time of a fixed kernel, which changes only if the device does."""
@@ -83,7 +87,12 @@ class Probe:
 
 
 def measure(
-    bench: Bench, probe: Probe, program: Executable, tolerance: float, heartbeat: Callable[[float], None]
+    bench: Bench,
+    probe: Probe,
+    program: Executable,
+    tolerance: float,
+    heartbeat: Callable[[float], None],
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> Measurement:
     """Checks a program, times it, and checks it again. `heartbeat` hears how many seconds the first check took."""
     start = time.perf_counter()
@@ -96,7 +105,7 @@ def measure(
     if error > tolerance:
         return _wrong_result(error, tolerance)
     heartbeat(time.perf_counter() - start)
-    timing = time_replays(bench, probe)
+    timing = time_replays(bench, probe, meanwhile)
     error = max(error, bench.take_error())  # races, and state left by an earlier launch, show only now
     if error > tolerance:
         return _wrong_result(error, tolerance)
@@ -116,7 +125,7 @@ def measure(
     )
 
 
-def time_replays(bench: Bench, probe: Probe) -> Timing:
+def time_replays(bench: Bench, probe: Probe, meanwhile: Callable[[], None] = lambda: None) -> Timing:
     """Replays until three undisturbed timings agree, or `MAX_REPLAYS` are spent."""
     sound_us: list[float] = []
     busy_us: list[float] = []
@@ -126,7 +135,7 @@ def time_replays(bench: Bench, probe: Probe) -> Timing:
     spent = 0
     while spent < MAX_REPLAYS and not _is_steady(sound_us):
         wanted = REPLAYS - len(sound_us) if len(sound_us) < REPLAYS else EXTRA_REPLAYS
-        replays = bench.replay(min(wanted, MAX_REPLAYS - spent))
+        replays = bench.replay(min(wanted, MAX_REPLAYS - spent), meanwhile)
         spent += len(replays)
         stalled_us += [replay.launch_us for replay in replays if replay.stalled]
         unstalled_us = [replay.launch_us for replay in replays if not replay.stalled]

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, Protocol
 
 from collectors.bench import Probe, measure
-from collectors.builder import Binary
+from collectors.builder import Binary, Executable
 from collectors.check_data import CheckData
 from collectors.child import ChildDied
 from collectors.device import Target
@@ -99,8 +99,16 @@ def answer_messages(connection: Connection) -> None:
     probe = Probe(platform.busy_ratio, first_us, start.usual_probe_us, device.clock_mhz)
     connection.send(probe.usual_us)
     tolerance: float | None = None  # None after a failure: the buffers are in doubt, so queued programs are dropped
+    read_ahead: list[Executable | Load] = []
+
+    def prepare_next() -> None:
+        if not read_ahead and connection.poll():
+            read_ahead.append(connection.recv())
+            if isinstance(read_ahead[0], Executable):
+                bench.prepare(read_ahead[0])
+
     while True:
-        message = connection.recv()
+        message = read_ahead.pop() if read_ahead else connection.recv()
         if isinstance(message, Load):
             try:
                 bench.load(message.data, message.cache)
@@ -111,7 +119,7 @@ def answer_messages(connection: Connection) -> None:
                 connection.send(None)
         elif tolerance is not None:
             try:
-                result = measure(bench, probe, message, tolerance, connection.send)
+                result = measure(bench, probe, message, tolerance, connection.send, prepare_next)
             except bench.faults as fault:
                 connection.send(Measurement(status=Status.CRASHED, message=str(fault)))
                 return

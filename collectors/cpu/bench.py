@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,6 +37,9 @@ class CpuBench:
         self._buffers, self._cold = data.buffers, cache is CacheMode.COLD
         self._copies = data.copies(cache, _allocate)
 
+    def prepare(self, program: Executable) -> None:
+        """The host is the device, so nothing can be done ahead."""
+
     def select(self, program: Executable) -> None:
         self._launchers = [CpuLauncher(binary, launch) for binary, launch in program.steps]
         self._scratch = {need: self._scratch_memory(need) for _, launch in program.steps for need in launch.scratch}
@@ -64,7 +68,7 @@ class CpuBench:
                 _fill(memory, buffer)
         return max(errors)
 
-    def replay(self, count: int) -> list[Replay]:
+    def replay(self, count: int, meanwhile: Callable[[], None] = lambda: None) -> list[Replay]:
         if not self._cold:
             self._replay()
         return [self._replay() for _ in range(count)]

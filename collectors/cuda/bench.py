@@ -1,5 +1,8 @@
 """Checks and times CUDA programs."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import cupy as cp
@@ -14,12 +17,28 @@ from collectors.cuda.nvml import ClockReader
 from collectors.cuda.timer import BLOCKS_PER_SM, CudaTimer, Enqueue
 from collectors.device import Target
 from collectors.measurement import CacheMode, Clocks
+from collectors.program import Scratch
 
 PROBE_THREADS = 128
 PROBE_FACTOR = np.float32(0.5)
 COMPARISON_THREADS = 256
 COMPARISON = {"f": "f", "V": "bf", "i": "i", "u": "i"}  # the harness's kernel, by NumPy's kind of dtype
 NOT_PROBED = Replay(0, stalled=True)
+
+
+@dataclass(kw_only=True)
+class BoundProgram:
+    """A program whose launches are bound to the loaded data."""
+
+    program: Executable
+    scratch: dict[Scratch, Any]
+    checked_launches: list[Enqueue]
+    timed_launches: list[Enqueue]
+    resident_blocks: int
+    graph: Enqueue | None = None  # of the timed launches
+
+
+NO_PROGRAM = BoundProgram(program=Executable(()), scratch={}, checked_launches=[], timed_launches=[], resident_blocks=0)
 
 
 class CudaBench:
@@ -58,20 +77,25 @@ class CudaBench:
         ]
         self._stream.synchronize()
 
+    def prepare(self, program: Executable) -> None:
+        with suppress(LaunchError, *CUDA_ERRORS):  # `select` or `launch_once` meets it again, and reports it
+            self._upcoming = self._bind(program)
+            self._upcoming.graph = self._timer.capture(self._upcoming.timed_launches)
+
     def select(self, program: Executable) -> int:
-        launchers = [CudaLauncher(binary, launch, self._target) for binary, launch in program.steps]
-        for _, launch in program.steps:
-            for need in launch.scratch:
-                self._scratch.reserve(need)
-        self._checked_launches = [self._bind(launcher, self._addresses[0]) for launcher in launchers]
-        timed = [launcher for launcher, (_, launch) in zip(launchers, program.steps, strict=True) if not launch.once]
-        self._timed_launches = [self._bind(launcher, addresses) for addresses in self._addresses for launcher in timed]
-        self._graph: Enqueue | None = None
-        return launchers[-1].resident_blocks
+        upcoming = self._upcoming
+        self._selected = upcoming if upcoming and upcoming.program is program else self._bind(program)
+        self._upcoming = None
+        self._is_warm = False
+        for need, memory in self._selected.scratch.items():
+            # So that what an earlier program left there cannot make a wrong one look right.
+            if need.size_bytes and not need.zeroed:
+                memory.data.memset_async(POISON_BYTE["f"], need.size_bytes, self._stream)
+        return self._selected.resident_blocks
 
     def launch_once(self) -> None:
         try:
-            for launch in self._checked_launches:
+            for launch in self._selected.checked_launches:
                 launch()
         except CUDA_ERRORS as error:
             raise LaunchError(str(error)) from None
@@ -85,15 +109,18 @@ class CudaBench:
             errors.append(float(worst.get().view(np.float32)[0]) / buffer.scale)
         return max(errors)
 
-    def replay(self, count: int) -> list[Replay]:
-        if self._graph is None:
-            self._graph = self._timer.capture(self._timed_launches)
-            if not self._cold:
-                self._graph()
+    def replay(self, count: int, meanwhile: Callable[[], None]) -> list[Replay]:
+        selected = self._selected
+        if selected.graph is None:
+            selected.graph = self._timer.capture(selected.timed_launches)
+        if not self._cold and not self._is_warm:
+            selected.graph()
+            self._is_warm = True
         for _ in range(count):
             self._restore_updated_buffers()
-            self._timer.queue(self._graph, len(self._copies), "evict" if self._cold else "hold")
+            self._timer.queue(selected.graph, len(self._copies), "evict" if self._cold else "hold")
         self._timer.queue(self._probe, 1, "earlier work")  # which spares it a wait of its own
+        meanwhile()
         *replays, self._last_probe = self._timer.collect()
         return replays
 
@@ -115,12 +142,27 @@ class CudaBench:
         self._expected: dict[Buffer, Any] = {}
         self._copies = []
         self._comparisons = []
+        self._upcoming: BoundProgram | None = None
+        self._selected = NO_PROGRAM
         self._scratch = ScratchPool(self._stream)
         if to_driver:
             cp.get_default_memory_pool().free_all_blocks()
 
-    def _bind(self, launcher: CudaLauncher, addresses: list[int]) -> Enqueue:
-        return launcher.bind(addresses, self._scratch.address, self._stream.ptr)
+    def _bind(self, program: Executable) -> BoundProgram:
+        launchers = [CudaLauncher(binary, launch, self._target) for binary, launch in program.steps]
+        timed = [launcher for launcher, (_, launch) in zip(launchers, program.steps, strict=True) if not launch.once]
+        scratch = self._scratch.reserve(program.scratch)
+
+        def bind(launcher: CudaLauncher, addresses: list[int]) -> Enqueue:
+            return launcher.bind(addresses, lambda need: scratch[need].data.ptr, self._stream.ptr)
+
+        return BoundProgram(
+            program=program,
+            scratch=scratch,
+            checked_launches=[bind(launcher, self._addresses[0]) for launcher in launchers],
+            timed_launches=[bind(launcher, addresses) for addresses in self._addresses for launcher in timed],
+            resident_blocks=launchers[-1].resident_blocks,
+        )
 
     def _comparison(self, buffer: Buffer, memory: Any) -> Enqueue:
         return self._timer.harness_launch(

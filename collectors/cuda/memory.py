@@ -1,11 +1,11 @@
 """Device memory as plain bytes. Only copies and fills are used, so CuPy never has a kernel of its own to compile."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cupy as cp
 import numpy as np
 
-from collectors.check_data import POISON_BYTE
 from collectors.cuda.function import address_argument
 from collectors.program import Scratch
 
@@ -36,13 +36,10 @@ class ScratchPool:
         self._stream = stream
         self._memory: dict[tuple[str, bool], Any] = {}
 
-    def reserve(self, need: Scratch) -> None:
-        """Makes room. What need not be zero is poisoned, so that an earlier program's result cannot pass a check."""
-        key = need.name, need.zeroed
-        if key not in self._memory or self._memory[key].nbytes < need.size_bytes:
-            self._memory[key] = fill(cp.empty(max(need.size_bytes, MIN_SCRATCH_BYTES), np.uint8), 0, self._stream)
-        if need.size_bytes and not need.zeroed:
-            self._memory[key].data.memset_async(POISON_BYTE["f"], need.size_bytes, self._stream)
-
-    def address(self, need: Scratch) -> int:
-        return int(self._memory[need.name, need.zeroed].data.ptr)
+    def reserve(self, needs: Sequence[Scratch]) -> dict[Scratch, Any]:
+        """The memory for each need. It stays valid while it is held, even if the pool has to grow."""
+        for need in needs:
+            key = need.name, need.zeroed
+            if key not in self._memory or self._memory[key].nbytes < need.size_bytes:
+                self._memory[key] = fill(cp.empty(max(need.size_bytes, MIN_SCRATCH_BYTES), np.uint8), 0, self._stream)
+        return {need: self._memory[need.name, need.zeroed] for need in needs}

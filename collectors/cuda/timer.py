@@ -62,9 +62,11 @@ class CudaTimer:
     def capture(self, launches: Sequence[Enqueue]) -> Enqueue:
         """The launches as one graph."""
         self.stream.begin_capture()
-        for launch in launches:
-            launch()
-        graph = self.stream.end_capture()
+        try:
+            for launch in launches:
+                launch()
+        finally:
+            graph = self.stream.end_capture()
         graph.upload(self.stream)
         return lambda: graph.launch(self.stream)
 

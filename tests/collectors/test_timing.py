@@ -25,7 +25,7 @@ def scripted(times, probes=(), clocks=None):
     """A bench that replays these times. A negative one was stalled."""
     times, probes = iter(times), iter(probes)
     return SimpleNamespace(
-        replay=lambda count: [Replay(abs(time := next(times)), time < 0) for _ in range(count)],
+        replay=lambda count, meanwhile: [Replay(abs(time := next(times)), time < 0) for _ in range(count)],
         probe_us=lambda: next(probes, 10),
         select=lambda *_: None,
         launch_once=lambda: None,
