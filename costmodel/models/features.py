@@ -46,6 +46,8 @@ class Lowered:
 
     @classmethod
     def of(cls, task: Task, device: Device, schedules: Sequence[Schedule]) -> "Lowered":
+        if isinstance(schedules, PlannedSchedules) and (schedules.task, schedules.device) == (task, device):
+            return schedules.lowered
         parts = [PlannedRows(*part) for part in catalog.plans(task, schedules, device)]
         return cls(task, device, len(schedules), parts)
 
@@ -87,6 +89,16 @@ class Lowered:
         of_task = {f"task.{name}": magnitude(size) for name, size in _task_sizes(self.task).items()}
         of_device = {f"device.{name}": magnitude(fact) for name, fact in _device_facts(self.device).items()}
         return of_task | of_device
+
+
+class PlannedSchedules(list[Schedule]):
+    """Schedules that carry their plans, so that several readers need not each plan them. Do not change the list."""
+
+    def __init__(self, task: Task, device: Device, schedules: Sequence[Schedule]) -> None:
+        super().__init__(schedules)
+        self.task = task
+        self.device = device
+        self.lowered = Lowered.of(task, device, schedules)
 
 
 def plan_features(task: Task, device: Device, schedules: Sequence[Schedule]) -> pd.DataFrame:

@@ -10,7 +10,7 @@ import numpy as np
 
 from collectors.device import Device
 from costmodel.kernels.schedule import Schedule
-from costmodel.models.features import plan_features
+from costmodel.models.features import PlannedSchedules, plan_features
 from costmodel.models.registry import ModelLike, provenance_of
 from costmodel.programs import catalog
 from costmodel.programs.custom import CustomTask
@@ -115,6 +115,7 @@ class SearchConfig:
             return OnlineTrainingSearch(predictor.load(), task, device, candidates, random, self.search, trials)
         if not _can_predict(predictor, candidates):
             return KnobSearch(candidates, random)
+        candidates = PlannedSchedules(task, device, candidates)
         predicted_us = predictor.predict(candidates)
         if self.search == "ranked":
             return RankedSearch(candidates, predicted_us, random)

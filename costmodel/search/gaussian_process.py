@@ -4,11 +4,11 @@ import itertools
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 Covariance = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of two arrays of feature rows
 
@@ -42,7 +42,12 @@ STEP_SHRINKAGE = 0.5
 
 def one_blas_thread() -> AbstractContextManager[object]:
     """Threads would gain nothing on matrices this small, and would still be spinning when the next timing starts."""
-    return threadpool_limits(1, "blas")
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()  # finding them takes milliseconds, since it reads through every loaded library
 
 
 class Posterior:

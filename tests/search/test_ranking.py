@@ -7,7 +7,9 @@ import costmodel
 from costmodel.backends.cuda.backend import CudaBackend
 from costmodel.models.registry import adapted_folder, load_model
 from costmodel.programs import catalog
+from costmodel.search.config import SearchConfig
 from costmodel.search.ranking import choose_predictor, rank
+from costmodel.search.space import SearchSpace
 from tests.support import H100
 
 
@@ -41,3 +43,13 @@ def test_a_requested_model_answers_whatever_it_has_seen_and_warns():
         ranking = rank(task, H100, "trees")
     np.testing.assert_allclose(ranking.predicted_us, load_model("trees").predict(task, H100, ranking.schedules))
     assert (np.diff(ranking.predicted_us) >= 0).all() and set(ranking.schedules) == set(catalog.space(task, H100))
+
+
+def test_a_guided_search_plans_its_candidates_once(monkeypatch):
+    task = costmodel.task("linear-64x64x64", "float16")
+    space = SearchSpace.listed(catalog.space(task, H100))
+    planned = []
+    plans = catalog.plans
+    monkeypatch.setattr(catalog, "plans", lambda *arguments: planned.append(len(arguments[1])) or plans(*arguments))
+    assert len(SearchConfig(model="analytic").strategy(task, H100, space).ask(2)) == 2
+    assert planned == [len(space.candidates)]
