@@ -3,7 +3,7 @@ BIN := .venv/bin
 EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: install test lint demo
+.PHONY: install test lint demo gpu-report
 
 install: $(INSTALLED)
 
@@ -18,6 +18,10 @@ lint: $(INSTALLED)
 
 demo: $(INSTALLED)
 	$(BIN)/python -m costmodel.cli.demo runs
+
+# It installs nothing, so that it needs no network. STAGES="vendor host" runs only those.
+gpu-report:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_report.py $(STAGES)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""How long things take in a running process: ranking a space, a short search, and a call of a tuned kernel."""
+"""How long things take in a running process: ranking a space, and a short search."""
 
 import argparse
 import statistics
@@ -6,16 +6,14 @@ import time
 import timeit
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
-import torch
 
 import costmodel
 from collectors.targets import find_targets
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.data.groups import load_groups
 
-TRIALS, CALLS = 5, 2000
+TRIALS = 5
 
 
 def ranking() -> None:
@@ -26,16 +24,6 @@ def ranking() -> None:
             lambda m=model: m.predict(group.task, group.device, group.schedules), number=1, repeat=7
         )
         print(f"{kind} ranks {len(group.schedules):,} programs in {statistics.median(seconds):.3f} s")
-
-
-def calling(device: str, on_gpu: bool) -> None:
-    """A kernel so small that the whole call is host time."""
-    result = costmodel.tune("linear-8x8x8", 0, device=device)
-    arrays = {"numpy": [np.ones((8, 8), result.task.dtype)] * 2}
-    arrays["torch"] = [torch.from_numpy(array).to("cuda" if on_gpu else "cpu") for array in arrays["numpy"]]
-    for library, (x, w) in arrays.items():
-        seconds = timeit.repeat(lambda x=x, w=w: result.kernel(x, w), number=CALLS, repeat=7)
-        print(f"A call with {library} arrays takes {1e6 * statistics.median(seconds) / CALLS:.1f} µs")
 
 
 def searching(device: str, on_gpu: bool) -> None:
@@ -60,7 +48,6 @@ def main() -> None:
     device = parser.parse_args().device
     on_gpu = find_targets(device)[0].device.kind == "cuda"
     ranking()
-    calling(device, on_gpu)
     searching(device, on_gpu)
 
 

@@ -11,10 +11,12 @@ from statistics import geometric_mean, median
 
 import cublas_lt
 import pandas as pd
+from suite import add_task_options, chosen_tasks
 
 import costmodel
 from collectors.builder import Builder
 from collectors.collector import Collector
+from collectors.platforms import platform_of
 from collectors.program import Source
 from collectors.targets import find_targets
 from costmodel.backends.cpu.isas import ISAS
@@ -27,8 +29,11 @@ from costmodel.search.runners import LiveRunner
 from costmodel.search.tuner import Tuner
 from costmodel.vendor import OURS, in_turns, speed_up
 
-TRIALS = {"cpu": 32, "cuda": 16}
-PACKED, BEST_LT = "packed", "best of cuBLASLt"
+HOST_TRIALS = 32
+GPU_TRIALS = 16
+HOST_TASKS = "bert-base|qwen|conv2d-b1-"
+PACKED = "packed"
+BEST_LT = "best of cuBLASLt"
 LARGE_FLOPS = 1e9
 # Twelve independent sums on every thread, which is all that the FMA units can take.
 PEAK = """
@@ -70,44 +75,32 @@ def with_frozen_weights(kernel):
 
 def figures(turns, task, target) -> dict:
     """The roofline is the fastest of several timings, so it is set beside our fastest turn."""
-    times, best = ({name: pick(each) for name, each in turns.items()} for pick in (median, min))
+    times = {name: median(each) for name, each in turns.items()}
+    best = {name: min(each) for name, each in turns.items()}
     if candidates := [times.pop(name) for name in turns if name.startswith("cuBLASLt")]:
         times[BEST_LT] = min(candidates)
     share = task.flops / best[OURS] / 1e3 / roofline_gflops(task, target)
     return {**times, "speed-up": speed_up(times), "best turns": speed_up(best), "of roofline": share}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--trials", type=int, help="default: 32 on a CPU, 16 on a GPU")
-    parser.add_argument("--model", help="default: the shipped one")
-    parser.add_argument("--out", type=Path, default=Path("runs/vendor"))
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--largest-gflop", type=float, default=math.inf, help="leave out larger tasks")
-    options = parser.parse_args()
-    target = find_targets(options.device)[0]
-    tasks = pd.read_csv(Path(__file__).with_name("tasks.csv"))
-    if target.device.kind == "cpu":
-        tasks = tasks[tasks["network"].str.match("bert-base|qwen") | tasks["task"].str.startswith("conv2d-b1-")]
-    tasks = tasks[[costmodel.task(name).flops <= 1e9 * options.largest_gflop for name in tasks["task"]]]
-    trials = TRIALS[target.device.kind] if options.trials is None else options.trials
-    tuner, rows = Tuner(Budget(trials), SearchConfig(model=options.model), reuse=False), []
-    with Collector(target) as collector, progress_bars() as progress:
-        for name in tasks["task"]:
-            start = time.perf_counter()
-            result = tuner.tune(costmodel.task(name), LiveRunner(collector), progress)
-            tuning_s, rivals = time.perf_counter() - start, {}
-            if target.device.kind == "cpu":
-                frozen = tuner.tune(costmodel.task(f"{name}-frozen"), LiveRunner(collector), progress).kernel
-                rivals[PACKED] = with_frozen_weights(frozen)
-            elif name.startswith("linear"):
-                rivals = cublas_lt.candidates(result.task, f"cuda:{target.ordinal}")
-            turns = in_turns(result, target, options.rounds, rivals)
-            rows.append({"task": name, **figures(turns, result.task, target), "tuning s": tuning_s})
-            progress("Tasks", len(rows), len(tasks))
-    table = pd.DataFrame(rows)
-    show_table(table, f"Microseconds on {target.device.name} after {trials} trials")
+def measure(name: str, tuner: Tuner, collector: Collector, rounds: int) -> dict:
+    target = collector.target
+    start = time.perf_counter()
+    built_s = collector.seconds["building"]
+    result = tuner.tune(costmodel.task(name), LiveRunner(collector))
+    compiling_s = collector.seconds["building"] - built_s
+    tuning_s = time.perf_counter() - start - compiling_s
+    rivals = {}
+    if collector.platform.is_host:
+        frozen = tuner.tune(costmodel.task(f"{name}-frozen"), LiveRunner(collector))
+        rivals[PACKED] = with_frozen_weights(frozen.kernel)
+    elif name.startswith("linear"):
+        rivals = cublas_lt.candidates(result.task, f"cuda:{target.ordinal}")
+    row = {"task": name, **figures(in_turns(result, target, rounds, rivals), result.task, target)}
+    return row | {"tuning s": tuning_s, "compiling s": compiling_s, "family": result.schedule.family}
+
+
+def summarise(table: pd.DataFrame) -> None:
     for label, part in (("all", table), *table.groupby(table["task"].str.split("-").str[0])):
         total = (part[OURS] * part["speed-up"]).sum() / part[OURS].sum()
         print(
@@ -120,12 +113,41 @@ def main() -> None:
         print(f"with weights packed in advance: geometric mean {geometric_mean(ratios):.3f}, worst {ratios.min():.3f}")
     if BEST_LT in table:
         theirs, ours = table[[BEST_LT, OURS]].dropna().to_numpy().T
-        total = sum(theirs) / sum(ours)
-        print(f"{BEST_LT}: geometric mean {geometric_mean(theirs / ours):.3f}, by total time {total:.3f}")
+        print(
+            f"{BEST_LT}: geometric mean {geometric_mean(theirs / ours):.3f}, "
+            f"worst {min(theirs / ours):.3f}, by total time {sum(theirs) / sum(ours):.3f}"
+        )
     large = table[[name.startswith("linear") and costmodel.task(name).flops >= LARGE_FLOPS for name in table["task"]]]
     print(f"{len(large)} large linear tasks: median share of the roofline {large['of roofline'].median():.3f}")
+    print(f"Tuning, without compiling: median {table['tuning s'].median():.2f} s, most {table['tuning s'].max():.2f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_task_options(parser)
+    parser.add_argument("--trials", type=int, help=f"default: {HOST_TRIALS} on a CPU, {GPU_TRIALS} on a GPU")
+    parser.add_argument("--model", help="default: the shipped one")
+    parser.add_argument("--out", type=Path, default=Path("runs/vendor"))
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--largest-gflop", type=float, default=math.inf, help="leave out larger tasks")
+    options = parser.parse_args()
+    target = find_targets(options.device)[0]
+    on_host = platform_of(target.device).is_host
+    names = chosen_tasks(options, HOST_TASKS if on_host else "")
+    names = [name for name in names if costmodel.task(name).flops <= 1e9 * options.largest_gflop]
+    default_trials = HOST_TRIALS if on_host else GPU_TRIALS
+    trials = default_trials if options.trials is None else options.trials
+    tuner = Tuner(Budget(trials), SearchConfig(model=options.model), reuse=False)
     options.out.mkdir(parents=True, exist_ok=True)
-    table.to_csv(options.out / "vendor.csv", index=False)
+    rows = []
+    with Collector(target) as collector, progress_bars() as progress:
+        for name in names:
+            rows.append(measure(name, tuner, collector, options.rounds))
+            pd.DataFrame(rows).to_csv(options.out / "vendor.csv", index=False)  # so that an interruption loses nothing
+            progress("Tasks", len(rows), len(names))
+    table = pd.DataFrame(rows)
+    show_table(table, f"Microseconds on {target.device.name} after {trials} trials")
+    summarise(table)
     speed_ups = table.set_index("task")[["speed-up"]].rename(columns={"speed-up": "over the fastest library"})
     plot_speed_ups(speed_ups, f"{target.device.name}, {trials} trials", options.out / "vendor.png")
 
