@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from collectors import compilers
+from collectors.cache import has_process_folder, mark_used, process_folder, trim_cache, warn_unwritable
 from collectors.child import Child, ChildDied
 from collectors.errors import DeviceError
 from collectors.files import cache_folder, replacing, write_text
@@ -65,10 +66,17 @@ class Builder:
     def build(self, sources: Iterable[Source], progress: Progress = silent) -> dict[Source, Built]:
         distinct = list(dict.fromkeys(sources))
         for source in distinct:
+            known = self._known.get(source)
+            if isinstance(known, Binary) and not Path(known.path).exists():  # evicted since it was last used
+                del self._known[source]
             if source not in self._known and (binary := self._cached(source)):
                 self._known[source] = binary
+            if isinstance(built := self._known.get(source), Binary):
+                mark_used(Path(built.path))
+                mark_used(Path(built.path).with_suffix(".json"))
         missing = [source for source in distinct if source not in self._known]
         if missing:
+            trim_cache(self._folder.parent)
             self._compile_all(missing, progress)
         return {source: self._known[source] for source in distinct}
 
@@ -140,22 +148,35 @@ class Builder:
         )
         if compiled.binary is None:
             return Measurement(status=Status.COMPILE_ERROR, message=compiled.log[:LOG_CHARACTERS], build=report)
-        path = self._path(source)
-        with replacing(path) as temporary:
-            temporary.write_bytes(compiled.binary)
-        entry = {"sha256": hashlib.sha256(compiled.binary).hexdigest(), "report": asdict(report)}
-        write_text(path.with_suffix(".json"), json.dumps(entry))
-        return Binary(str(path), source.entry, report)
+        try:
+            return _store(self._folder, source, compiled.binary, report)
+        except OSError as error:
+            warn_unwritable(self._folder, error, "compiled kernels are not kept for later runs")
+            return _store(process_folder(), source, compiled.binary, report)
 
     def _cached(self, source: Source) -> Binary | None:
-        """A damaged entry is a miss."""
-        path = self._path(source)
-        try:
-            entry = json.loads(path.with_suffix(".json").read_bytes())
-            whole = entry["sha256"] == hashlib.sha256(path.read_bytes()).hexdigest()
-            return Binary(str(path), source.entry, BuildReport(**entry["report"])) if whole else None
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
+        return _load(self._folder, source) or (_load(process_folder(), source) if has_process_folder() else None)
 
-    def _path(self, source: Source) -> Path:
-        return self._folder / f"{cache_key(source)}.{'so' if source.language == 'c' else 'cubin'}"
+
+def _store(folder: Path, source: Source, binary: bytes, report: BuildReport) -> Binary:
+    path = _path(folder, source)
+    with replacing(path) as temporary:
+        temporary.write_bytes(binary)
+    entry = {"sha256": hashlib.sha256(binary).hexdigest(), "report": asdict(report)}
+    write_text(path.with_suffix(".json"), json.dumps(entry))
+    return Binary(str(path), source.entry, report)
+
+
+def _load(folder: Path, source: Source) -> Binary | None:
+    """A damaged entry is a miss."""
+    path = _path(folder, source)
+    try:
+        entry = json.loads(path.with_suffix(".json").read_bytes())
+        whole = entry["sha256"] == hashlib.sha256(path.read_bytes()).hexdigest()
+        return Binary(str(path), source.entry, BuildReport(**entry["report"])) if whole else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _path(folder: Path, source: Source) -> Path:
+    return folder / f"{cache_key(source)}.{'so' if source.language == 'c' else 'cubin'}"

@@ -1,20 +1,26 @@
 """`costmodel adapt`"""
 
+import tempfile
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+
 import pandas as pd
 
+from collectors.cache import write_or_divert
 from collectors.errors import DeviceError
 from collectors.files import locked
 from collectors.targets import LOCAL_NAME
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
 from costmodel.cli.transfer import chosen_transfer
-from costmodel.data.merging import adding_to
-from costmodel.models.interface import DESCRIPTION_FILE, Run
+from costmodel.models.interface import DESCRIPTION_FILE, CostModel, Run
 from costmodel.models.registry import adapted_folder, load_model
 from costmodel.models.transfer import require_neural
 from costmodel.search.runners import LiveRunner, open_runner
 from costmodel.transfer.adaptation import AdaptationData, ModelScore, measure_for
 from costmodel.transfer.device_features import probed_features
+from costmodel.transfer.recording import recording_to
 
 
 def run(options: Options) -> None:
@@ -30,26 +36,38 @@ def run(options: Options) -> None:
         model = require_neural(load_model(options.model(), device.kind))
         transfer, source = chosen_transfer(options, model)
         folder = adapted_folder(device)
-        records = options.path("out") if options.given("out") else folder / "records"
-        with open_runner(name) as runner, adding_to(records) as fresh:
+        out = options.path("out") if options.given("out") else folder / "records"
+        with open_runner(name) as runner, recording_to(out) as records:
             assert isinstance(runner, LiveRunner)
-            data = measure_for(model, runner, seconds, fresh, seed, progress)
+            data = measure_for(model, runner, seconds, records.staging, seed, progress)
         adapted = transfer.apply(model, data.train, source, Run(seed, progress))
     show_table(pd.DataFrame([features]), device.name)
 
-    with locked(folder / ".lock"):
+    with ExitStack() as stack:
+        with suppress(OSError):  # in a folder that cannot be written, no other run can replace the model either
+            stack.enter_context(locked(folder / ".lock"))
         rivals = {"as given": model, "used so far": None, "adapted": adapted}
         scores = {label: ModelScore.of(rival, data.held_out) for label, rival in rivals.items()}
         better = scores["adapted"].beats(scores["used so far"])
-        if better:
-            (folder / DESCRIPTION_FILE).unlink(missing_ok=True)  # a kill must not leave it beside other weights
-            adapted.save(folder)
+        saved_in = write_or_divert(folder, partial(_replace_model, adapted)) if better else None
     _show_scores(scores, data)
-    if better:
+    if saved_in is None:
+        print("The adapted model is no better, and is not kept")
+    elif saved_in == folder:
         print(f"The adapted model is better, and tuning on {device.name} now uses it: {folder}")
     else:
-        print("The adapted model is no better, and is not kept")
-    print(f"The records are in {records}")
+        print(f"The adapted model is better, but tuning uses it only if you give it model={saved_in}")
+    print(f"The records are in {records.folder}")
+
+
+def _replace_model(model: CostModel, folder: Path) -> None:
+    """The earlier model stays until the new one is whole on the same disk."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as staging:
+        model.save(staging)
+        (folder / DESCRIPTION_FILE).unlink(missing_ok=True)  # a kill must not leave it beside other weights
+        for path in sorted(Path(staging).iterdir(), key=lambda path: path.name == DESCRIPTION_FILE):
+            path.replace(folder / path.name)
 
 
 def _show_scores(scores: dict[str, ModelScore], data: AdaptationData) -> None:

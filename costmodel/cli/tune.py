@@ -60,6 +60,8 @@ def _listed(options: Options, runner: Runner) -> Sequence[Task | str]:
 def _folder_name(result: TuneResult, number: int, tasks: Collection[Task]) -> str:
     """Another tool's name for a task may be no fit for a folder, so such a task is numbered."""
     name = result.task.name if result.has_source else f"task{number}"
+    if sum((task.name, task.dtype) == (result.task.name, result.task.dtype) for task in tasks) > 1:
+        name = f"{name}.{number}"  # two of a user's kernels may have one name
     several_dtypes = len({task.dtype for task in tasks}) > 1
     return f"{name}-{result.task.dtype}" if several_dtypes else name
 

@@ -10,7 +10,6 @@ import numpy as np
 from collectors.builder import Builder, Executable
 from collectors.device import Device
 from collectors.program import Source
-from collectors.targets import find_targets
 from costmodel.data.groups import load_groups
 from costmodel.dispatch.portfolio import choose_portfolio
 from costmodel.kernels.arrays import library_of
@@ -18,10 +17,11 @@ from costmodel.kernels.schedule import Schedule
 from costmodel.models.registry import ModelLike
 from costmodel.programs import catalog
 from costmodel.programs.callable import Kernel
+from costmodel.search.arguments import whole_number
 from costmodel.search.budget import Budget
 from costmodel.search.loop import TaskSearch, choose_winner, run_search
 from costmodel.search.ranking import rank
-from costmodel.search.runners import open_runner
+from costmodel.search.runners import local_target, open_runner
 from costmodel.search.strategies.ranked import RankedSearch
 from costmodel.tasks import names
 from costmodel.tasks.errors import TaskError
@@ -58,10 +58,12 @@ class DynamicKernel:
     ) -> None:
         if operator not in ("linear", "conv2d"):
             raise TaskError(f"unknown operator {operator!r}; use linear or conv2d")
+        whole_number("stride", stride, minimum=1)
+        whole_number("padding", padding or 0)
         self._operator = operator
         self._window = f"s{stride}" if padding is None else f"s{stride}p{padding}"
         self._device_name = device
-        self._target = find_targets(device)[0]
+        self._target = local_target(device)
         self._model = model
         self._checked: set[tuple[Source, ...]] = set()
         self._builder = Builder()

@@ -1,7 +1,8 @@
 """The timings of a function's variants, as rows of a dataset."""
 
 import json
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -47,9 +48,12 @@ def record_table(
     return pa.Table.from_pylist(rows, SCHEMA)
 
 
-def read_records(folder: Path, function: str) -> pd.DataFrame:
+def read_records(folders: Iterable[Path], function: str) -> pd.DataFrame:
     """One function's rows, each with its `variant`, its `input` features and its device's `facts`."""
-    stored = read(folder, columns=READ_COLUMNS).to_dict("records") if list_shards(folder) else []
+    stored = []
+    for folder in folders:
+        if os.access(folder, os.R_OK) and list_shards(folder):
+            stored += read(folder, columns=READ_COLUMNS).to_dict("records")
     rows = []
     for row in stored:
         if row["family"] != FAMILY:

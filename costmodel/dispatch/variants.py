@@ -11,19 +11,21 @@ import numpy as np
 
 from collectors.device import slug
 from collectors.errors import DatasetError
-from collectors.files import cache_folder
+from collectors.files import cache_folder, digest
 from collectors.measurement import Status
 from collectors.progress import Progress, silent
 from collectors.shards import new_name, write_shard
-from collectors.targets import find_targets
-from costmodel.data.merging import adding_to
 from costmodel.dispatch.callables import time_callables
 from costmodel.dispatch.variant_records import FAMILY, observations, read_records, record_table, task_name
 from costmodel.dispatch.variant_selector import VariantSelector
+from costmodel.search.runners import local_target
 from costmodel.transfer.device_features import probed_features
+from costmodel.transfer.recording import recording_to
 
 DEFAULT = "default"
 MAX_CACHED_RANKINGS = 4096
+MAX_READABLE_CHARACTERS = 64  # of a name, in its folder's
+MAX_FILE_NAME_BYTES = 255
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Ranker = Callable[[tuple[float, ...]], list[str]]  # from an input's features to the variants' names, the fastest first
@@ -66,7 +68,8 @@ class Variants:
         device: str = "auto",
     ) -> None:
         self.name = name
-        self.records = Path(records).expanduser() if records else cache_folder() / "variants" / (slug(name) or FAMILY)
+        self.records = Path(records).expanduser() if records else _default_folder(name)
+        self._other_folders = [] if records else _released_folders(name)  # which are read too
         self.device_features: list[str] = []
         self._features = features
         self._device_name = device
@@ -110,9 +113,9 @@ class Variants:
         Each input is a tuple of arguments, or else the only argument.
         """
         device, device_features = probed_features(self._device_name)
-        target = find_targets(self._device_name)[0]
+        target = local_target(self._device_name)
         calls = [given if isinstance(given, tuple) else (given,) for given in inputs]
-        with adding_to(self.records) as fresh:
+        with recording_to(self.records) as new_records:
             for done, arguments in enumerate(calls, 1):
                 features = self._checked_features(arguments)
                 results = time_callables(self._allowed(arguments), arguments, target)
@@ -120,8 +123,10 @@ class Variants:
                     if result.status is not Status.OK:
                         task = task_name(self.name, features)
                         warnings.warn(f"{name} failed on {task}, and is never chosen: {result.message}", stacklevel=2)
-                write_shard(fresh / new_name(), [record_table(self.name, features, device, device_features, results)])
+                table = record_table(self.name, features, device, device_features, results)
+                write_shard(new_records.staging / new_name(), [table])
                 progress(self.name, done, len(calls))
+        self._other_folders.append(new_records.folder)
         self.learn()
 
     def learn(self) -> None:
@@ -139,7 +144,7 @@ class Variants:
         return ranking
 
     def _fit(self) -> Ranker:
-        records = read_records(self.records, self.name)
+        records = read_records(dict.fromkeys([self.records, *self._other_folders]), self.name)
         failed = set(records["variant"][records["status"] != Status.OK])
         sound = set(records["variant"]) - failed
         names = [name for name in self._variants if name in sound]
@@ -171,3 +176,15 @@ class Variants:
         if not is_list or not all(isinstance(value, Real) and math.isfinite(value) for value in given):
             raise ValueError(f"the features of {self.name} must be a list of finite numbers, not {given!r}")
         return [float(value) for value in given]
+
+
+def _default_folder(name: str) -> Path:
+    """A name that is not already a plain one gets a hash, so that no two names share a folder."""
+    readable = slug(name)[:MAX_READABLE_CHARACTERS]
+    return cache_folder() / "variants" / (name if name and name == readable else f"{readable}_{digest(name)}")
+
+
+def _released_folders(name: str) -> list[Path]:
+    """Where the first release put this name's records, among those of names that look alike."""
+    folder_name = slug(name) or FAMILY
+    return [cache_folder() / "variants" / folder_name] if len(folder_name) <= MAX_FILE_NAME_BYTES else []

@@ -23,6 +23,7 @@ from costmodel.graphs.translation import call_key, translate
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.registry import ModelLike
 from costmodel.programs.errors import TuningError
+from costmodel.search.arguments import whole_number
 from costmodel.search.in_process import InProcessRunner
 from costmodel.search.network import NetworkScheduler
 from costmodel.tasks.expressions import dtype_name, formula_task
@@ -38,6 +39,9 @@ class Settings:
     trials: int = 0  # for each task, of a full search in a worker
     model: ModelLike | None = None
     compare: bool = True
+
+    def __post_init__(self) -> None:
+        whole_number("trials", self.trials or 0)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ import numpy as np
 from kernel_tuner.strategies.common import CostFunc, get_options
 from kernel_tuner.util import StopCriterionReached
 
-from costmodel.kernels.schedule import Schedule, as_knob
+from costmodel.kernels.schedule import Schedule
+from costmodel.search.arguments import whole_number
 from costmodel.search.budget import Budget
+from costmodel.search.foreign_configs import distinct_schedules
 from costmodel.search.in_process import CallbackRunner
 from costmodel.search.loop import TaskSearch, run_search
 from costmodel.search.strategies.knobs import KnobSearch
@@ -28,6 +30,9 @@ class Strategy:
 
     seed: int = 0
 
+    def __post_init__(self) -> None:
+        whole_number("seed", self.seed)
+
     def tune(self, searchspace: Any, runner: Any, tuning_options: Any) -> list[dict[str, Any]]:
         options = tuning_options.strategy_options
         get_options(options, {})  # refuses options of other strategies
@@ -35,19 +40,19 @@ class Strategy:
             raise ValueError(f"the costmodel strategy takes one objective, not {tuning_options.objective}")
         (objective,), (maximise,) = tuning_options.objective, tuning_options.objective_higher_is_better
 
-        def schedule_of(config: Any) -> Schedule:
-            return Schedule.of("kernel_tuner", **dict(zip(searchspace.tune_params, map(as_knob, config), strict=True)))
-
-        configs = {schedule_of(config): config for config in searchspace.list}
+        knobs = (dict(zip(searchspace.tune_params, config, strict=True)) for config in searchspace.list)
+        configs = dict(zip(distinct_schedules("kernel_tuner", knobs), searchspace.list, strict=True))
         costs = CostFunc(searchspace, tuning_options, runner, snap=False)
 
         def measure(batch: Sequence[Schedule]) -> list[float | None]:
             costs.eval_all([configs[schedule] for schedule in batch], check_restrictions=False)
             return [_cost(result, objective, maximise) for result in costs.results[-len(batch) :]]
 
-        first_pick = schedule_of(options["x0"]) if "x0" in options else None
-        if first_pick is not None and first_pick not in configs:
-            raise ValueError(f"x0 is {options['x0']}, which is not in the search space")
+        first_pick = None
+        if "x0" in options:
+            first_pick = next((s for s, config in configs.items() if tuple(config) == tuple(options["x0"])), None)
+            if first_pick is None:
+                raise ValueError(f"x0 is {options['x0']}, which is not in the search space")
         search = TaskSearch(
             RecordedTask(label="kernel"),
             KnobSearch(list(configs), np.random.default_rng(self.seed)),

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import orjson
+import tvm_ffi
 from tvm.ir.utils import derived_object
 from tvm.s_tir.meta_schedule.cost_model import PyCostModel
 
@@ -49,7 +50,7 @@ class MetaScheduleModel(PyCostModel):
 
     def update(self, context: Any, candidates: Any, results: Any) -> None:
         for candidate, result in zip(candidates, results, strict=True):
-            self.measured[_key(context, candidate)][_trace(candidate)] = _latency_us(result)
+            self._measured_on(context, candidate)[_trace(candidate)] = _latency_us(result)
 
     def predict(self, context: Any, candidates: Any) -> np.ndarray:
         """MetaSchedule's scores: higher is faster, and 1 is the best so far."""
@@ -58,7 +59,7 @@ class MetaScheduleModel(PyCostModel):
         key = _key(context, candidates[0])
         device = _device(context.target)
         task = recorded_task(key, "unknown", sizes_json(json.loads(key)))
-        measured_us = self.measured[key]
+        measured_us = self._measured_on(context, candidates[0])
         told = [recorded_schedule("metaschedule", trace) for trace in measured_us]
         asked = [recorded_schedule("metaschedule", _trace(candidate)) for candidate in candidates]
         schedules = list(dict.fromkeys(told + asked))
@@ -86,6 +87,14 @@ class MetaScheduleModel(PyCostModel):
         except (ValueError, KeyError, TypeError) as error:
             raise ModelError(f"cannot read the measurements in {path}: {error}") from None
 
+    def _measured_on(self, context: Any, candidate: Any) -> dict[str, float | None]:
+        """One workload's timings. Two workloads can agree in name and arguments, so its program is part of the key."""
+        short_key = _key(context, candidate)
+        key = f"{short_key} {tvm_ffi.structural_hash(context.mod):x}"
+        if short_key in self.measured and key not in self.measured:  # as the first release saved it
+            self.measured[key] = self.measured.pop(short_key)
+        return self.measured[key]
+
 
 def _latency_us(result: Any) -> float | None:
     """None for a failure, which MetaSchedule reports as no time or as a huge one."""
@@ -94,7 +103,7 @@ def _latency_us(result: Any) -> float | None:
 
 
 def _key(context: Any, candidate: Any) -> str:
-    """Tells one task from another."""
+    """A task's name, target and arguments."""
     return canonical([str(context.task_name), str(context.target), *(_plain(a.as_json()) for a in candidate.args_info)])
 
 

@@ -1,7 +1,6 @@
 """Ask and tell, for callers who do the measuring themselves."""
 
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from costmodel.data.reading import Dataset
 from costmodel.kernels.knob_grid import KnobGrid
 from costmodel.kernels.schedule import Knob, Schedule
+from costmodel.search.arguments import whole_number
 from costmodel.search.config import SearchConfig
 from costmodel.search.constraints import ConstrainedSpace, constrained
 from costmodel.search.runners import open_runner, task_on
@@ -81,7 +81,7 @@ class Search:
             if isinstance(values, str) or not len(values) or not all(np.isscalar(value) for value in values):
                 raise TaskError(f"knob {name} needs a list of numbers or words, not {values!r}")
         grid = KnobGrid("knobs", knobs)
-        random = np.random.default_rng(seed)
+        random = np.random.default_rng(None if seed is None else whole_number("seed", seed))
         candidates = grid.schedules(allows)
         if not candidates:
             raise TaskError("no combination of the knobs is allowed")
@@ -92,9 +92,7 @@ class Search:
 
     def ask(self, count: int = 1) -> list[Schedule]:
         """Returns `count` schedules that it has not given before, or fewer when the space runs out."""
-        if operator.index(count) < 1:
-            raise ValueError(f"count is {count}, but must be 1 or more")
-        return self._strategy.ask(count)
+        return self._strategy.ask(whole_number("count", count, minimum=1))
 
     def tell(self, schedules: Sequence[Schedule], latencies_us: Latencies) -> None:
         """Takes each schedule's time in microseconds, or None for a program that failed."""
@@ -107,7 +105,7 @@ class Search:
                 raise ValueError(
                     f"{schedule} has the latency {latency_us}; give a positive time, or None for a failure"
                 )
-        self._strategy.tell(schedules, latencies_us)
+        self._strategy.tell(schedules, [None if time_us is None else float(time_us) for time_us in latencies_us])
         for schedule, latency_us in zip(schedules, latencies_us, strict=True):
             if latency_us is not None and latency_us < self.best_us:
                 self.best = schedule

@@ -1,6 +1,5 @@
 """How a task is searched: in which space, by which strategy, led by which models."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,12 +10,13 @@ import numpy as np
 from collectors.device import Device
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import PlannedSchedules, plan_features
-from costmodel.models.registry import ModelLike, provenance_of
+from costmodel.models.registry import ModelLike
 from costmodel.programs import catalog
 from costmodel.programs.custom import CustomTask
+from costmodel.search.arguments import whole_number
 from costmodel.search.budget import DEFAULT_TRIALS
 from costmodel.search.constraints import constrained
-from costmodel.search.ranking import ANALYTIC, Predictor, choose_predictor, default_models, draft
+from costmodel.search.ranking import ANALYTIC, Predictor, choose_predictor, default_models, draft, model_id
 from costmodel.search.runners import Runner
 from costmodel.search.space import SearchSpace
 from costmodel.search.strategies.evolution import EvolutionarySearch
@@ -51,8 +51,9 @@ class SearchConfig:
         for name, choices in (("search", SEARCHES), ("space", SPACES)):
             if getattr(self, name) not in choices:
                 raise ValueError(f"unknown {name} {getattr(self, name)!r}; use one of {', '.join(choices)}")
-        if self.workspace_bytes is not None and operator.index(self.workspace_bytes) < 0:
-            raise ValueError(f"workspace_bytes is {self.workspace_bytes}, but must be 0 or more")
+        for name in ("workspace_bytes", "seed"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name))
 
     def space_of(self, task: Task, runner: Runner) -> SearchSpace:
         candidates = runner.candidates(task)
@@ -84,11 +85,11 @@ class SearchConfig:
         device = runner.device
         return {
             "model": self._predictor(task, device, space).model_id,
-            "draft": None if self.draft is None else provenance_of(self.draft, device.kind).id,
+            "draft": None if self.draft is None else model_id(self.draft, device),
             "search": self.search,
             "space": self.space,
             "workspace_bytes": None if self.workspace_bytes is None else int(self.workspace_bytes),
-            "seed": int(self.seed),
+            "seed": None if self.seed is None else int(self.seed),
             "task": task.name,
             "dtype": task.dtype,
             "device": device.name,

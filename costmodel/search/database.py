@@ -6,12 +6,13 @@ the database on a network file system, where SQLite is not safe. A damaged entry
 
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from collectors.cache import mark_used, trim_cache, warn_unwritable
 from collectors.device import Device
 from collectors.files import cache_folder, digest, locked, write_text
 from collectors.measurement import CacheMode, Measurement, Status
@@ -83,10 +84,10 @@ class TuningDatabase:
             "winner": trial_to_json(record.winner),
             "history": [trial_to_json(trial) for trial in record.history],
         }
-        with locked(path.with_name(".lock")):
+        with self._writing(), locked(path.with_name(".lock")):
             rival = self.find_search(key)
             if rival is None or rival.trials <= record.trials:
-                _write(path, entry)
+                self._write(path, entry)
 
     def remove_search(self, key: Key) -> None:
         _remove([self._path("results", digest(key))])
@@ -106,16 +107,16 @@ class TuningDatabase:
             "family_version": catalog.program_id(task, trial.schedule).family_version,
         }
         name = f"{digest(str(trial.schedule))}-{cache.value}-{trials}.json"
-        _write(self._winners_folder(task, device) / name, entry)
+        self._write(self._winners_folder(task, device) / name, entry)
 
     def remove_winner(self, task: Task, device: Device, schedule: Schedule) -> None:
-        _remove(self._winners_folder(task, device).glob(f"{digest(str(schedule))}-*.json"))
+        _remove(_list(self._winners_folder(task, device), f"{digest(str(schedule))}-*.json"))
 
     def find_choice(self, key: Key) -> Schedule | None:
         return _read(self._path("choices", digest(key)), lambda entry: _parse_schedule(entry[0], json.loads(entry[1])))
 
     def add_choice(self, key: Key, schedule: Schedule) -> None:
-        _write(self._path("choices", digest(key)), [schedule.family, schedule.json])
+        self._write(self._path("choices", digest(key)), [schedule.family, schedule.json])
 
     def find_shapes(self, kernel: Key) -> list[ShapeRecord]:
         return _read_all(self._table("shapes") / digest(kernel), _parse_shape)
@@ -126,13 +127,26 @@ class TuningDatabase:
             for (schedule, blocks), latency_us in zip(record.blocks.items(), record.latencies_us, strict=True)
         ]
         entry = {"format": FORMAT, "sizes": record.sizes, "units": record.units, "trials": trials}
-        _write(self._table("shapes") / digest(kernel) / f"{digest(record.sizes)}.json", entry)
+        self._write(self._table("shapes") / digest(kernel) / f"{digest(record.sizes)}.json", entry)
 
     def find_device_features(self, device: Device) -> dict[str, float] | None:
         return _read(self._path("devices", device.name), _parse_features)
 
     def add_device_features(self, device: Device, features: Mapping[str, float]) -> None:
-        _write(self._path("devices", device.name), features)
+        self._write(self._path("devices", device.name), features)
+
+    def _write(self, path: Path, entry: Any) -> None:
+        trim_cache(self._folder)
+        with self._writing():
+            write_text(path, json.dumps(entry))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A search that cannot be stored still has its result."""
+        try:
+            yield
+        except OSError as error:
+            warn_unwritable(self._folder, error, "what tuning finds is not kept for later runs or for torch.compile")
 
     def _table(self, table: str) -> Path:
         return self._folder / table / f"v{FORMAT}"
@@ -156,18 +170,24 @@ def trial_to_json(trial: Trial) -> dict[str, Any]:
 
 def _read(path: Path, parse: Callable[[Any], Entry]) -> Entry | None:
     try:
-        return parse(json.loads(path.read_bytes()))
+        entry = parse(json.loads(path.read_bytes()))
     except DAMAGE:
         return None
+    mark_used(path)
+    return entry
 
 
 def _read_all(folder: Path, parse: Callable[[Any], Entry]) -> list[Entry]:
-    entries = (_read(path, parse) for path in sorted(folder.glob("*.json")))
+    entries = (_read(path, parse) for path in _list(folder, "*.json"))
     return [entry for entry in entries if entry is not None]
 
 
-def _write(path: Path, entry: Any) -> None:
-    write_text(path, json.dumps(entry))
+def _list(folder: Path, pattern: str) -> list[Path]:
+    """Nothing, if the folder cannot be read."""
+    try:
+        return sorted(folder.glob(pattern))
+    except OSError:
+        return []
 
 
 def _remove(paths: Iterable[Path]) -> None:

@@ -6,14 +6,14 @@ from functools import cached_property
 from collectors.program import Source
 from costmodel.backends.registry import backend_of
 from costmodel.kernels.schedule import Schedule
-from costmodel.models.registry import ModelLike, provenance_of
+from costmodel.models.registry import ModelLike
 from costmodel.programs import catalog
 from costmodel.search.budget import Budget
 from costmodel.search.config import SearchConfig
 from costmodel.search.database import Key, TuningDatabase
 from costmodel.search.in_process import InProcessRunner
 from costmodel.search.loop import TaskSearch, choose_winner, run_search
-from costmodel.search.ranking import Ranking, default_models, rank_quickly
+from costmodel.search.ranking import Ranking, default_models, model_id, rank_quickly
 from costmodel.search.runners import open_runner
 from costmodel.search.strategies.ranked import RankedSearch
 from costmodel.search.tuner import Tuner
@@ -140,4 +140,4 @@ class NetworkScheduler:
     @cached_property
     def _model_ids(self) -> str:
         models = default_models(self._device) if self._model is None else [self._model]
-        return "+".join(provenance_of(model, self._device.kind).id for model in models)
+        return "+".join(model_id(model, self._device) for model in models)

@@ -1,5 +1,6 @@
 """Which cost model answers for a task, and how it ranks the task's schedules."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -38,7 +39,7 @@ class Predictor:
 
     @property
     def model_id(self) -> str:
-        return provenance_of(self.model, self.device.kind).id
+        return model_id(self.model, self.device)
 
     def load(self) -> CostModel:
         return load_model(self.model, self.device.kind)
@@ -50,13 +51,18 @@ class Predictor:
         return self.load().predict(self.task, self.device, schedules)
 
 
+def model_id(model: ModelLike, device: Device) -> str:
+    """Tells models apart in the tuning database. A user's model that was never trained has only its class."""
+    return provenance_of(model, device.kind).id or load_model(model, device.kind).kind
+
+
 def default_models(device: Device) -> list[ModelLike]:
     """The learned models to try, in order: the one that `costmodel adapt` saved for this device, then the shipped."""
     backend = backend_of(device)
     folder = shipped("datasets") / "models" / backend.shipped_models
     models: list[ModelLike] = [folder / name for name in backend.default_models]
     adapted = adapted_folder(device)
-    if (adapted / DESCRIPTION_FILE).is_file():
+    if os.access(adapted / DESCRIPTION_FILE, os.R_OK):
         models.insert(0, adapted)
     return models
 

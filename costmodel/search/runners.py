@@ -1,5 +1,6 @@
 """Where a search gets its measurements: this host's device, or a recorded one."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,8 +8,10 @@ from typing import Protocol
 
 from collectors.check_data import CheckData
 from collectors.collector import Collector, Settings
-from collectors.device import Device
+from collectors.device import Device, Target
+from collectors.errors import DeviceError
 from collectors.measurement import CacheMode, Measurement
+from collectors.platforms import platform_of
 from collectors.targets import LOCAL_NAME, find_targets
 from costmodel.data.reading import Dataset
 from costmodel.data.replay import ReplayRunner
@@ -22,6 +25,8 @@ from costmodel.tasks.operators import Task
 
 # A shared budget comes back to a task, whose reference may have taken seconds to compute.
 MAX_CACHED_CHECK_BYTES = 1 << 30
+
+_gpu_users: set[int] = set()  # this process, or those that it was forked from
 
 
 class Runner(Measurer, Protocol):
@@ -77,10 +82,23 @@ def open_runner(
     """A local name measures on the first device that it stands for; any other is replayed."""
     settings = settings or Settings()
     if LOCAL_NAME.fullmatch(device) and dataset is None:
-        with pooled_collector(find_targets(device)[0], settings) as collector:
+        with pooled_collector(local_target(device), settings) as collector:
             yield LiveRunner(collector)
     else:
         yield ReplayRunner(device.lower(), dataset, settings.cache)
+
+
+def local_target(name: str) -> Target:
+    """The first device of this host that the name stands for."""
+    if _gpu_users - {os.getpid()} and not name.lower().startswith("cpu"):
+        raise DeviceError(
+            "this process was forked from one that has used the GPU, and CUDA does not work in such a process; "
+            'start it with multiprocessing.get_context("spawn")'
+        )
+    target = find_targets(name)[0]
+    if not platform_of(target.device).is_host:
+        _gpu_users.add(os.getpid())
+    return target
 
 
 def task_on(runner: Runner, task: Task | str) -> Task:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 from collectors.measurement import Status
@@ -131,8 +132,8 @@ def _weights(counts: Mapping[Any, float], runner: Runner) -> dict[Task, float]:
     """Adds up the counts of names and tasks that turn out to be the same task on this device."""
     weights: dict[Task, float] = {}
     for given, count in counts.items():
-        if not 0 < count < math.inf:
-            raise ValueError(f"{given} has the count {count}, which must be positive")
+        if not isinstance(count, Real) or not 0 < float(count) < math.inf:
+            raise ValueError(f"{given} has the count {count!r}, which must be a positive number")
         task = task_on(runner, given)
         weights[task] = weights.get(task, 0) + count
     if not weights:

@@ -3,7 +3,6 @@
 from collectors.collector import Settings
 from collectors.device import Device
 from collectors.measurement import CacheMode
-from collectors.targets import find_targets
 from costmodel.backends.cuda.costs import fma_lanes, tensor_flops
 from costmodel.backends.registry import backend_of
 from costmodel.models.features import DEVICE_FACTS
@@ -12,7 +11,7 @@ from costmodel.search.config import SearchConfig
 from costmodel.search.database import TuningDatabase
 from costmodel.search.loop import TaskSearch, choose_winner, run_search
 from costmodel.search.ranking import ANALYTIC
-from costmodel.search.runners import open_runner
+from costmodel.search.runners import local_target, open_runner
 from costmodel.tasks.operators import Linear
 
 PROBE_TRIALS = 3
@@ -34,7 +33,7 @@ def published_features(device: Device) -> dict[str, float]:
 
 def probed_features(name: str = "auto") -> tuple[Device, dict[str, float]]:
     """A local device's properties and measured rates. They are measured once, and then read from the database."""
-    device = find_targets(name)[0].device
+    device = local_target(name).device
     database = TuningDatabase()
     features = database.find_device_features(device)
     if features is None:

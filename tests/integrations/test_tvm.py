@@ -1,5 +1,6 @@
+import json
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -63,3 +64,19 @@ def test_it_learns_through_tvms_own_interface_and_survives_saving(tuning, tmp_pa
     (tmp_path / "model").write_text("{")
     with pytest.raises(RuntimeError, match="cannot read"):  # as which TVM passes every error on
         restored.load(str(tmp_path / "model"))
+
+
+def test_workloads_of_one_name_and_signature_are_kept_apart_and_older_files_are_read(tuning, tmp_path):
+    context, candidates = tuning
+    x, w = te.placeholder((64, 64), name="x"), te.placeholder((64, 64), name="w")
+    addition = te.create_prim_func([x, w, te.compute((64, 64), lambda i, j: x[i, j] + w[i, j], name="y")])
+    other = SimpleNamespace(task_name=context.task_name, target=context.target, mod=tvm.IRModule({"main": addition}))
+    model = MetaScheduleModel()
+    for tuned in (context, other):
+        model._inst.update(tuned, candidates[:1], [ms.runner.RunnerResult([1e-3], None)])
+    assert len(model._inst.measured) == 2
+    key, timings = next(iter(model._inst.measured.items()))
+    (tmp_path / "old").write_text(json.dumps({"format": 1, "measured": {key.rpartition(" ")[0]: timings}}))
+    restored = MetaScheduleModel()
+    restored.load(str(tmp_path / "old"))
+    np.testing.assert_allclose(restored.predict(context, candidates[:9]), model.predict(context, candidates[:9]))

@@ -1,5 +1,6 @@
 """`costmodel adapt` with made-up times, so that which model is better is known."""
 
+import errno
 import itertools
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pytest
 
 import costmodel
 from costmodel.backends.cpu.backend import CpuBackend
+from costmodel.cli.adapt import _replace_model
 from costmodel.models.registry import adapted_folder, load_model
 from costmodel.programs import catalog
 from costmodel.search.database import TuningDatabase
@@ -53,3 +55,17 @@ def test_an_adapted_model_serves_later_tuning_only_if_it_is_better(
     if saved:
         measured = set(costmodel.read("records")["task"])
         assert set() < measured - set(load_model(adapted_folder(cpu.device), "cpu").provenance.tasks) < measured
+
+
+def test_a_model_that_cannot_be_saved_whole_leaves_the_earlier_one(tmp_path, monkeypatch):
+    analytic = load_model("analytic")
+    analytic.save(tmp_path)
+
+    def fill_the_disk(folder):
+        (folder / "weights").touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(analytic, "save_weights", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        _replace_model(analytic, tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["model.json"]

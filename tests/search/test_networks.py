@@ -70,7 +70,7 @@ def saved_winners(folder):
 def test_the_backend_runs_what_the_tune_command_found(run_command, compile_and_run, tmp_path):
     (tmp_path / "net.py").write_text(MODULE_FILE.format(dtype="float32"))
     found = runpy.run_path(str(tmp_path / "net.py"))
-    options = {"compare": False}
+    options = {"compare": False, "model": "analytic"}
     untuned = compile_and_run(found["MODULE"], found["INPUTS"], options=options)
     settings = ["trials=1", "search=random", "seed=3", "cache=warm", "reuse=false", f"device={backend_device()}"]
     run_command("tune", "module=net.py", "out=tuned", *settings)
@@ -183,3 +183,9 @@ def test_under_a_gpus_rule_each_operator_stays_with_pytorch_unless_ours_is_faste
     kinds = [kind for kind in ("attention", "mm") if any(kind in label for label in labels)]
     assert ["add"] * ("add" in labels) + kinds == left_to_pytorch
     assert len(kernels) == 3 - len(left_to_pytorch)
+
+
+def test_a_bad_number_of_trials_is_named():
+    torch._dynamo.reset()
+    with pytest.raises(Exception, match=r"trials is 1\.5"):
+        torch.compile(lambda x: x + 1, backend="costmodel", options={"trials": 1.5})(torch.ones(2))

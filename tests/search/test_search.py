@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 from dataclasses import replace
@@ -6,7 +7,6 @@ import numpy as np
 import pytest
 
 import costmodel
-from collectors.files import cache_folder
 from costmodel.data.replay import NotRecorded, ReplayRunner
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import Lowered
@@ -98,7 +98,10 @@ def test_a_fast_wrong_program_is_never_returned():
         costmodel.tune(doubling(["y[0] = 9;", "y[1] = 9;"]), device="cpu")
 
 
-def test_a_kept_result_answers_a_smaller_budget_and_a_larger_one_continues():
+def test_a_kept_result_answers_a_smaller_budget_and_a_larger_one_continues(empty_database, made_up_times):
+    ticks = itertools.count(1.0)
+    made_up_times(lambda task, schedule: next(ticks))
+
     def tune(trials, **options):
         return costmodel.tune("linear-21x22x23", trials, device="cpu", model="analytic", **options)
 
@@ -109,7 +112,7 @@ def test_a_kept_result_answers_a_smaller_budget_and_a_larger_one_continues():
     assert len({trial.schedule for trial in larger.history}) == 6
     others = {"search": "random", "cache": "warm", "reuse": False, "workspace_bytes": 1 << 20, "space": "constrained"}
     assert not any(tune(1, **{name: value}).reused for name, value in others.items())
-    for kept in (cache_folder() / "results").rglob("*.json"):
+    for kept in (empty_database / "results").rglob("*.json"):
         kept.write_text(kept.read_text()[:-20])
     assert not tune(1).reused
 

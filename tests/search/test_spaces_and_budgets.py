@@ -11,6 +11,7 @@ from costmodel.data.logs.importer import import_logs
 from costmodel.programs import catalog
 from costmodel.search import runners, worker_pool
 from costmodel.search.constraints import constrained
+from costmodel.search.foreign_configs import distinct_schedules
 from costmodel.search.gaussian_process import RelevanceProcess
 from tests.support import A100, H100, T4, doubling, wait_until
 
@@ -135,7 +136,8 @@ def test_a_replay_charges_the_recorded_costs_and_names_the_others(tmp_path, cost
     assert result.latency_us == 1000 * (1 + result.schedule["b"]) and not result.has_source
 
 
-def test_a_budget_in_seconds_ends_a_live_search_and_is_kept(monkeypatch):
+def test_a_budget_in_seconds_ends_a_live_search_and_is_kept(monkeypatch, made_up_times):
+    made_up_times(lambda task, schedule: 1.0)
     ticks = iter(range(10**6))
     monkeypatch.setattr(runners.LiveRunner, "clock_s", lambda _: next(ticks))
 
@@ -147,12 +149,47 @@ def test_a_budget_in_seconds_ends_a_live_search_and_is_kept(monkeypatch):
 
 
 def test_the_next_search_gets_the_same_worker_which_then_retires(monkeypatch):
-    monkeypatch.setattr(worker_pool, "MAX_IDLE_S", 0.5)
     workers = []
-    for _ in range(2):
+    for idle_s in (3600, 0.01):
+        monkeypatch.setattr(worker_pool, "MAX_IDLE_S", idle_s)
         with runners.open_runner("cpu") as runner:
             task = doubling([""])
             assert runner.measure(task, runner.candidates(task))[0].status == "ok"
             workers.append(runner.collector._worker)
     assert workers[0] is workers[1]
     wait_until(lambda: runner.collector._worker is None)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: costmodel.tune(TASK, trials=1.5), r"trials is 1\.5, but must be a whole number"),
+        (lambda: costmodel.tune(TASK, trials="3"), "trials is '3'"),
+        (lambda: costmodel.tune(TASK, trials=-1), "trials is -1"),
+        (lambda: costmodel.tune(TASK, seconds="1"), "seconds is '1'"),
+        (lambda: costmodel.tune(TASK, seconds=math.nan), "seconds is nan"),
+        (lambda: costmodel.tune(TASK, seed=-1), "seed is -1"),
+        (lambda: costmodel.tune(TASK, workspace_bytes=1e6), r"workspace_bytes is 1000000\.0"),
+        (lambda: costmodel.tune_network([TASK], trials=2.5), r"trials is 2\.5"),
+        (lambda: costmodel.tune_network({TASK: "2"}, device="cpu"), "has the count '2'"),
+        (lambda: costmodel.Search.of_knobs({"a": [1, 2]}).ask(1.5), r"count is 1\.5"),
+        (lambda: costmodel.Search.of_knobs({"a": [1, 2]}, seed=0.5), r"seed is 0\.5"),
+        (lambda: costmodel.DynamicKernel("conv2d", stride=1.5), r"stride is 1\.5"),
+    ],
+)
+def test_a_bad_number_is_named(call, cause):
+    with pytest.raises(ValueError, match=cause):
+        call()
+
+
+def test_times_may_be_told_as_whole_numbers():
+    search = costmodel.Search.of_knobs({"a": range(1, 13)})
+    while batch := search.ask(3):
+        search.tell(batch, [knobs["a"] for knobs in batch])
+    assert search.best_us == 1
+
+
+def test_configs_that_look_alike_as_knobs_stay_distinct():
+    configs = [{"a": None}, {"a": "None"}, {"a": 1}, {"a": True}, {"a": 1.0}, {"a": 2}]
+    schedules = distinct_schedules("other", configs)
+    assert len(set(schedules)) == len(configs) and dict(schedules[-1]) == {"a": 2}

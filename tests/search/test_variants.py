@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 
 import costmodel
 from collectors.measurement import Measurement, Status
+from costmodel.backends import timing
 from costmodel.data.validation import validate
 from costmodel.dispatch import variants
 from costmodel.dispatch.callables import time_callables
@@ -27,6 +29,11 @@ def test_device_features_are_chosen_by_leaving_devices_out():
     row = selector.device_row({"units": 20, "colour": 3})
     assert selector.device_features == ["units"]
     assert [selector.forest.ranking([size, *row])[0] for size in (3, 15, 25, 38)] == [0, 0, 1, 1]
+
+
+@pytest.fixture
+def probed(monkeypatch, cpu):
+    monkeypatch.setattr(variants, "probed_features", lambda _: (cpu.device, {"units": 2.0}))
 
 
 @pytest.fixture
@@ -98,15 +105,70 @@ def test_a_variant_that_disagrees_raises_or_spoils_its_input_fails(array, cpu):
     assert statuses == ["ok", "ok", "wrong_result", "run_error", "wrong_result"] and array[0] == 3
 
 
-def test_a_real_function_is_measured_on_the_probed_device_and_a_wrong_variant_is_never_chosen(tmp_path):
-    total = costmodel.Variants("total", lambda x: sum(x.tolist()), lambda x: [len(x)], records=tmp_path, device="cpu")
-    total.add(np.sum)
-    total.add(lambda x: 0.0, name="wrong")
+def test_real_calls_are_timed_and_a_wrong_variant_is_never_chosen(probed, tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def taking(seconds, function):
+        def variant(x):
+            clock.now += seconds
+            return function(x)
+
+        return variant
+
+    total = costmodel.Variants("total", taking(3e-5, sum), lambda x: [len(x)], records=tmp_path / "data", device="cpu")
+    total.add(taking(2e-5, np.sum), name="numpy")
+    total.add(taking(1e-5, lambda x: 0.0), name="wrong")
     with pytest.warns(UserWarning, match="wrong failed on total"):
-        total.measure([np.ones(200_000)])
-    assert total.choose(np.ones(200_000)) == "sum" and total(np.ones(7)) == 7
-    assert probed_features("cpu")[1].keys() >= {"units", "launch_us", "memory_gb_s", "l2_gb_s", "fma_gflop_s"}
+        total.measure([np.ones(9)])
+    assert total.choose(np.ones(9)) == "numpy" and total(np.ones(7)) == 7
+    assert sorted(costmodel.read(total.records)["latency_us"].dropna()) == pytest.approx([20, 30])
+
+
+def test_a_device_is_probed_once_with_our_own_kernels(empty_database, made_up_times):
+    measured = made_up_times(lambda task, schedule: 4.0)
+    _, features = probed_features("cpu")
+    assert features.keys() >= {"units", "launch_us", "memory_gb_s", "l2_gb_s", "fma_gflop_s"}
+    assert (features["launch_us"], features["fma_gflop_s"]) == (4, pytest.approx(2 * 512**3 / 4e3))
+    measured.clear()
+    assert probed_features("cpu")[1] == features and not measured
     assert published_features(A100)["fma_gflop_s"] == pytest.approx(2 * 64 * 108 * 1.98)
+
+
+def negation(name, **options):
+    function = costmodel.Variants(name, lambda n: -n, lambda n: [n], device="cpu", **options)
+    function.add(lambda n: 0 - n, name="other")
+    return function
+
+
+@pytest.fixture
+def other_wins(monkeypatch):
+    times = {"default": 2.0, "other": 1.0}
+    results = {name: Measurement(status=Status.OK, runs_us=(time,)) for name, time in times.items()}
+    monkeypatch.setattr(variants, "time_callables", lambda *_: results)
+
+
+def test_names_that_look_alike_keep_their_records_apart(probed, other_wins, empty_database):
+    names = ["a-b", "a b", "A-B", "a/b", "../a-b", "和", "积", "", "variants", "x" * 300, "x" * 301]
+    folders = {negation(name).records for name in names}
+    assert len(folders) == len(names) and {folder.parent for folder in folders} == {empty_database / "variants"}
+    for name in ("a b", "x" * 300):
+        negation(name).measure([1])
+    assert [name for name in names if negation(name).choose(1) == "other"] == ["a b", "x" * 300]
+
+
+def test_records_in_the_first_releases_folder_still_count(probed, other_wins, empty_database):
+    negation("My sum", records=empty_database / "variants" / "my-sum").measure([1])
+    assert (negation("My sum").choose(1), negation("my-sum").choose(1)) == ("other", "default")
+
+
+def test_records_that_cannot_be_stored_are_still_learned_from(probed, other_wins, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (tmp_path / "file").touch()
+    function = negation("f", records=tmp_path / "file" / "records")
+    with pytest.warns(UserWarning, match="cannot write to .*file/records.*what belongs there is in"):
+        function.measure([1])
+    assert function.choose(1) == "other"
 
 
 @pytest.mark.parametrize(
