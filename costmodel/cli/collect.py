@@ -1,6 +1,6 @@
 """`costmodel collect`"""
 
-from collectors.device import Target
+from collectors.device import Device, Target
 from collectors.errors import DeviceError, UserError
 from collectors.job import Job, Report
 from collectors.targets import find_targets
@@ -14,31 +14,38 @@ from costmodel.tasks.operators import Task
 
 
 def run(options: Options) -> None:
-    listed, out, settings = selected_tasks(options), options.path("out"), options.settings()
-    sampling, seed = options.choice("sampling", SAMPLINGS), options.whole("seed")
-    programs = None if sampling == "exhaustive" or options.raw("programs") == "all" else options.whole("programs", 1)
-    shards, shard = options.whole("shards", 1), options.whole("shard")
+    listed = selected_tasks(options)
+    out = options.path("out")
+    settings = options.settings()
+    shards = options.whole("shards", 1)
+    shard = options.whole("shard")
     if shard >= shards:
         raise UserError(f"shard is {shard}, but must be below shards, which is {shards}")
     targets = _targets(options)
-    device = targets[0].device
+    assignments = _assignments(options, listed, targets[0].device)[shard::shards]
+    with progress_bars() as progress:
+        report = Job(assignments, targets, out, settings, options.whole("repeats", 1), progress).run()
+    print(f"{out}: {describe(report)}")
+    if report.skipped:
+        reasons = "\n".join(f"{task}: {why}" for task, why in report.skipped.items())
+        raise DeviceError(f"{len(report.skipped)} tasks were skipped:\n{reasons}")
+
+
+def _assignments(options: Options, listed: list[tuple[Task, str | None]], device: Device) -> list[SampledTask]:
+    """One for each distinct task, under the first network that lists it."""
+    sampling = options.choice("sampling", SAMPLINGS)
+    seed = options.whole("seed")
+    takes_all = sampling == "exhaustive" or options.raw("programs") == "all"
+    programs = None if takes_all else options.whole("programs", 1)
     model = load_model(options.model(), device.kind) if sampling == "model" else None
     networks: dict[Task, str | None] = {}
     for task, network in listed:
         settled = catalog.on_device(task, device)
         networks[settled] = networks.get(settled) or network
-    assignments = [
+    return [
         SampledTask(task=task, network=network, programs=programs, seed=seed, model=model)
         for task, network in networks.items()
     ]
-    with progress_bars() as progress:
-        report = Job(assignments[shard::shards], targets, out, settings, options.whole("repeats", 1), progress).run()
-    print(f"{out}: {describe(report)}")
-    if report.skipped:
-        raise DeviceError(
-            f"{len(report.skipped)} tasks were skipped:\n"
-            + "\n".join(f"{t}: {why}" for t, why in report.skipped.items())
-        )
 
 
 def describe(report: Report) -> str:

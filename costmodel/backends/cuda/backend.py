@@ -45,7 +45,7 @@ class CudaBackend(Backend):
     calls_per_timing = 4
     replay_sizing = ReplaySizing(target_flops=2e11, min_launches=2, flops_per_weight=400, custom_kernel_bytes=256 << 20)
     task_sizing = TaskSizing(
-        adapt_max_flops=2e10, probe_gemm_side=2048, probe_stream_values=1 << 26, demo_programs={128: 48, 1024: 48}
+        adapt_max_flops=2e10, probe_gemm_side=2048, probe_stream_values=1 << 26, demo_programs={128: 96, 1024: 96}
     )
     # The GPU works while the host launches, so only a call into PyTorch adds time.
     host_costs = HostCosts(
