@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from collectors.progress import Progress, silent
 from costmodel.models.encoder import Batch, EncoderModule
 from costmodel.models.layers import GatedBlock, MemberLinear, Standardise
 from costmodel.models.structure import Arrays
@@ -85,11 +86,14 @@ class Ensemble(nn.Module):
         return self.head(self.hidden(batch))[..., 0]
 
     @torch.inference_mode()
-    def infer(self, arrays: Arrays) -> np.ndarray:
+    def infer(self, arrays: Arrays, progress: Progress = silent) -> np.ndarray:
         """The log corrections of any number of programs, as `[member, program]`."""
         corrections = []
-        for start in range(0, len(arrays["features"]), INFERENCE_BATCH):
-            corrections.append(self(batch_of(arrays, slice(start, start + INFERENCE_BATCH), self.device)))
+        programs = len(arrays["features"])
+        for start in range(0, programs, INFERENCE_BATCH):
+            end = min(programs, start + INFERENCE_BATCH)
+            corrections.append(self(batch_of(arrays, slice(start, end), self.device)))
+            progress("Predicting", end, programs)
         return torch.cat(corrections, 1).double().cpu().numpy()
 
 

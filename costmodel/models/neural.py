@@ -18,13 +18,13 @@ from costmodel.models.analytic import corrected_estimate_us
 from costmodel.models.encoder import Encoder
 from costmodel.models.ensemble import Ensemble, batch_of
 from costmodel.models.errors import ModelError, require_counts, require_positive
-from costmodel.models.examples import Examples
+from costmodel.models.examples import LIST_LENGTH, Examples
 from costmodel.models.features import CONTEXT_PREFIXES, Lowered, feature_vocabulary
 from costmodel.models.interface import CostModel, Run, fit_model
 from costmodel.models.provenance import Provenance
 from costmodel.models.storage import State
 from costmodel.models.structure import Arrays, concatenate
-from costmodel.models.trainer import Recipe, optimise, steps_in_epoch
+from costmodel.models.trainer import DEFAULT_BATCH_SIZE, Recipe, on_training_device, optimise, steps_in_epoch
 from costmodel.models.validation import NO_FOLD, Intervals, assign_folds, fit_intervals
 from costmodel.tasks.operators import Task
 
@@ -38,13 +38,18 @@ class EnsembleSettings:
 
     epochs: int = 16
     learning_rate: float = 0.01
+    batch_size: int = DEFAULT_BATCH_SIZE  # programs in a step
     width: int = 64
     depth: int = 3  # gated blocks
     plan_features: bool = True  # if off, only the tokens or the graph describe a schedule
 
     def __post_init__(self) -> None:
-        require_counts(epochs=self.epochs, width=self.width, depth=self.depth)
+        require_counts(epochs=self.epochs, batch_size=self.batch_size, width=self.width, depth=self.depth)
         require_positive(learning_rate=self.learning_rate)
+        if self.batch_size % LIST_LENGTH:
+            raise ModelError(f"batch_size is {self.batch_size}, but must be a multiple of {LIST_LENGTH}")
+        if self.plan_features not in (True, False):
+            raise ModelError(f"plan_features is {self.plan_features!r}, but must be true or false")
 
 
 class NeuralModel(CostModel):
@@ -99,11 +104,11 @@ class NeuralModel(CostModel):
         wider.network.inherit(self.network)
         return wider, examples
 
-    def held_out_intervals(self, groups: Sequence[Group], examples: Examples) -> Intervals:
+    def held_out_intervals(self, groups: Sequence[Group], examples: Examples, progress: Progress) -> Intervals:
         """Intervals from each program's prediction by the member that has not learned from it."""
         if examples.fold[0] == NO_FOLD:
             return {}
-        corrections = self.network.infer(examples.arrays)
+        corrections = self.network.infer(examples.arrays, progress)
         held_out = corrections[examples.fold, np.arange(len(examples))]
         return fit_intervals(groups, np.exp(held_out + examples.log_estimate))
 
@@ -129,12 +134,14 @@ class NeuralModel(CostModel):
         folds = assign_folds(groups)
         recipe = Recipe(
             epochs=self._settings.epochs,
-            steps=steps_in_epoch(examples),
+            steps=steps_in_epoch(examples, self._settings.batch_size),
             learning_rate=self._settings.learning_rate,
+            batch_size=self._settings.batch_size,
             validate=folds.by == "task",
         )
-        best_epoch = optimise(self.network, examples, recipe, run)
-        intervals = self.held_out_intervals(groups, examples)
+        with on_training_device(self.network, recipe):
+            best_epoch = optimise(self.network, examples, recipe, run)
+            intervals = self.held_out_intervals(groups, examples, run.progress)
         if recipe.validate:
             note = f"Kept epoch {best_epoch} of {recipe.epochs}, chosen on the validation tasks."
         else:
@@ -155,7 +162,7 @@ class NeuralModel(CostModel):
         kinds = self.encoder.find_kinds(lowered)
         self._build(_distinct(*first_features, *features), _distinct(*first_kinds, *kinds), run.seed)
 
-        examples = self._examples(groups, lowered)
+        examples = self._examples(groups, lowered, run.progress)
         sample = np.random.default_rng(run.seed).permutation(len(examples))[:CALIBRATION_PROGRAMS]
         self.network.calibrate(batch_of(examples.arrays, sample))
         return examples
@@ -169,9 +176,13 @@ class NeuralModel(CostModel):
             module = self.encoder.module(item_kinds)
             self._network = Ensemble(len(feature_names), module, self._settings.width, self._settings.depth)
 
-    def _examples(self, groups: Sequence[Group], lowered: Sequence[Lowered]) -> Examples:
+    def _examples(self, groups: Sequence[Group], lowered: Sequence[Lowered], progress: Progress = silent) -> Examples:
+        encoded = []
+        for programs in lowered:
+            encoded.append(self.encode(programs))
+            progress("Encoding", len(encoded), len(lowered))
         return Examples(
-            arrays=concatenate([self.encode(programs) for programs in lowered]),
+            arrays=concatenate(encoded),
             log_estimate=np.log(np.concatenate([programs.estimate_us() for programs in lowered])),
             log_latency=np.log(np.concatenate([group.latency_us for group in groups])),
             fold=np.concatenate(assign_folds(groups).of_programs),

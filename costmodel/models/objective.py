@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from costmodel.models.ensemble import Ensemble, batch_of
+from costmodel.models.ensemble import Ensemble
 from costmodel.models.examples import Examples
 from costmodel.models.validation import FOLDS
 
@@ -15,23 +15,28 @@ MASKED_LOGIT = -1e4  # finite, since a list may be masked as a whole
 
 
 class Objective:
-    """A network's loss on lists of examples."""
+    """A network's loss on lists of examples.
+
+    The examples are copied once to the device that the network is on, so a step sends it nothing but row numbers.
+    """
 
     def __init__(self, network: Ensemble, examples: Examples) -> None:
+        device = network.device
         self._network = network
-        self._examples = examples
+        self._inputs = {name: torch.as_tensor(array, device=device) for name, array in examples.arrays.items()}
+        self._log_latency = torch.as_tensor(examples.log_latency, dtype=torch.float32, device=device)
+        self._log_estimate = torch.as_tensor(examples.log_estimate, dtype=torch.float32, device=device)
+        self._fold = torch.as_tensor(examples.fold, device=device)
+        self._members = torch.arange(FOLDS, device=device).view(FOLDS, 1, 1)
 
     def __call__(self, lists: np.ndarray, *, held_out: bool = False) -> Tensor:
         """The loss of each member on the programs that it learns from, or with `held_out` on its own fold."""
-        examples = self._examples
-        device = self._network.device
-        measured = torch.as_tensor(examples.log_latency[lists], dtype=torch.float32, device=device)
-        estimate = torch.as_tensor(examples.log_estimate[lists], dtype=torch.float32, device=device)
-        corrections = self._network(batch_of(examples.arrays, lists.ravel(), device))
-        predicted = corrections.view(FOLDS, *lists.shape) + estimate
-        in_own_fold = torch.as_tensor(examples.fold[lists] == np.arange(FOLDS)[:, None, None], device=device)
+        rows = torch.as_tensor(lists, device=self._network.device)
+        batch = {name: tensor.index_select(0, rows.flatten()) for name, tensor in self._inputs.items()}
+        predicted = self._network(batch).view(FOLDS, *rows.shape) + self._log_estimate[rows]
+        in_own_fold = self._fold[rows] == self._members
         counted = in_own_fold if held_out else ~in_own_fold
-        return loss(predicted, measured.expand_as(predicted), counted)
+        return loss(predicted, self._log_latency[rows].expand_as(predicted), counted)
 
 
 def loss(predicted: Tensor, measured: Tensor, counted: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """The training loop of the neural models."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -17,7 +18,8 @@ from costmodel.models.muon import Muon
 from costmodel.models.objective import Objective
 from costmodel.models.storage import FORMAT
 
-BATCH_SIZE = 256  # programs in a step
+DEFAULT_BATCH_SIZE = 256  # programs in a step
+MIN_GPU_PROGRAMS = 250_000  # drawn over a whole run; a shorter one takes a CPU seconds, and leaves the GPU alone
 MIN_STEPS = 20  # in an epoch, however small the dataset
 WARM_UP_SHARE = 0.05  # of all steps
 VALIDATION_BATCHES = 24
@@ -33,6 +35,7 @@ class Recipe:
     epochs: int
     steps: int  # in each epoch
     learning_rate: float  # at its peak
+    batch_size: int = DEFAULT_BATCH_SIZE
     validate: bool = False  # keep the epoch whose members do best on their folds, and not the last
     ticket_share: float = 1.0  # Moses: the share of the weights that take steps, chosen anew in each epoch
     decay: float = 0.0  # Moses: the share that each of the other weights loses over the whole run
@@ -52,15 +55,25 @@ class Recipe:
         return 2 * self.rate_share(step) * self.decay / self.total_steps
 
 
-def steps_in_epoch(examples: Examples) -> int:
+def steps_in_epoch(examples: Examples, batch_size: int = DEFAULT_BATCH_SIZE) -> int:
     """As many as draw about each program once."""
-    return max(MIN_STEPS, len(examples) // BATCH_SIZE)
+    return max(MIN_STEPS, len(examples) // batch_size)
+
+
+@contextmanager
+def on_training_device(network: Ensemble, recipe: Recipe) -> Iterator[None]:
+    """Moves the network to the GPU for the block, if there is one and the recipe is long enough to gain from it."""
+    if recipe.total_steps * recipe.batch_size >= MIN_GPU_PROGRAMS and torch.cuda.is_available():
+        network.cuda()
+    try:
+        yield
+    finally:
+        network.cpu()
 
 
 @one_thread()
 def optimise(network: Ensemble, examples: Examples, recipe: Recipe, run: Run, penalty: Penalty | None = None) -> int:
-    """Trains the network, leaves it with the weights of its best epoch or its last, and returns that epoch."""
-    network.to("cuda" if torch.cuda.is_available() else "cpu")
+    """Trains the network on the device that it is on. Returns the epoch whose weights it keeps: its best or last."""
     objective = Objective(network, examples)
     optimiser = Muon(network)
     state = TrainingState(network, optimiser)
@@ -72,7 +85,7 @@ def optimise(network: Ensemble, examples: Examples, recipe: Recipe, run: Run, pe
         random = np.random.default_rng([run.seed, epoch])  # so that a checkpoint needs no generator's state
         first_step = epoch * recipe.steps + 1
         for step in range(first_step, first_step + recipe.steps):
-            loss = objective(examples.draw_lists(BATCH_SIZE // LIST_LENGTH, random))
+            loss = objective(examples.draw_lists(recipe.batch_size // LIST_LENGTH, random))
             if penalty:
                 loss = loss + penalty(network, random)
             network.zero_grad()
@@ -88,7 +101,6 @@ def optimise(network: Ensemble, examples: Examples, recipe: Recipe, run: Run, pe
             state.save(run.checkpoint, identity)
 
     network.load_state_dict(state.best_weights)
-    network.cpu()
     return state.best_epoch
 
 

@@ -13,7 +13,7 @@ from costmodel.models.errors import ModelError, require_counts, require_positive
 from costmodel.models.examples import Examples
 from costmodel.models.interface import CostModel, Run, fit_model
 from costmodel.models.neural import NeuralModel
-from costmodel.models.trainer import Recipe, optimise, steps_in_epoch
+from costmodel.models.trainer import Recipe, on_training_device, optimise, steps_in_epoch
 from costmodel.models.validation import assign_folds
 
 METHODS = ("finetune", "moses", "joint", "scratch", "frozen")
@@ -77,7 +77,7 @@ class Transfer:
         else:
             adapted, target_examples = self._fine_tune(neural, target, source, run)
         note = f"Adapted by {self.method}. {assign_folds(target).note}"
-        intervals = adapted.held_out_intervals(target, target_examples)
+        intervals = adapted.held_out_intervals(target, target_examples, run.progress)
         adapted.provenance = model.provenance.after([*target, *source], run.seed, note, intervals)
         return adapted
 
@@ -102,7 +102,9 @@ class Transfer:
             # The intervals come from the target's own folds, so training must hold out the same programs.
             fold=np.concatenate([target_examples.fold, examples.fold[len(target_examples) :]]),
         )
-        optimise(adapted.network, examples, self._recipe_for(target_examples), run)
+        recipe = self._recipe_for(target_examples)
+        with on_training_device(adapted.network, recipe):
+            optimise(adapted.network, examples, recipe, run)
         return adapted, target_examples
 
     def _fine_tune(
@@ -110,10 +112,11 @@ class Transfer:
     ) -> tuple[NeuralModel, Examples]:
         """Returns a copy that is trained on the target's records, and their examples."""
         adapted, examples = model.widened(target, run)
-        recentre(adapted.network, examples)
         recipe = replace(self._recipe_for(examples), validate=assign_folds(target).by == "task")
         adversary = Adversary(adapted.examples(source), examples, self.adversarial) if source else None
-        optimise(adapted.network, examples, recipe, run, adversary)
+        with on_training_device(adapted.network, recipe):
+            recentre(adapted.network, examples)
+            optimise(adapted.network, examples, recipe, run, adversary)
         return adapted, examples
 
     def _recipe_for(self, target_examples: Examples) -> Recipe:

@@ -1,4 +1,7 @@
 import json
+import os
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,17 +13,14 @@ from costmodel.data.groups import Group, load_groups
 from costmodel.models.features import Lowered
 from costmodel.models.metrics import Scored, summarise
 from costmodel.models.objective import loss
-from costmodel.models.registry import CLASSES, load_model, model_class
+from costmodel.models.registry import CLASSES, known_device, load_model, model_class
 from costmodel.models.structure import NESTS, READS, WRITES, edge_arrays, nodes
 from costmodel.programs import catalog
+from costmodel.shipped import shipped
+from tests.command_line import succeed
 from tests.support import H100, ROOT
 
 LEARNED = {"trees": {"trees": 60}, "mlp": {"epochs": 5}, "transformer": {"epochs": 5}, "gnn": {"epochs": 5}}
-
-
-@pytest.fixture(scope="module")
-def groups():
-    return load_groups("h100", max_rows=6000)
 
 
 def scores(model, groups):
@@ -42,8 +42,7 @@ def test_a_model_learns_and_survives_saving(kind, groups, tmp_path):
 
 
 @pytest.mark.parametrize("kind", LEARNED)
-def test_training_repeats_from_its_seed(kind, groups, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+def test_training_repeats_from_its_seed(kind, groups):
     results = []
     for seed in (1, 1, 2):
         model = model_class(kind)(**dict.fromkeys(LEARNED[kind], 1))
@@ -73,14 +72,57 @@ def test_predictions_stay_finite_far_from_the_data(kind, name, cpu):
         assert np.isfinite(predicted).all() and (predicted > 0).all()
 
 
-@pytest.mark.parametrize(("kind", "part"), [("transformer", "values"), ("gnn", "values"), ("gnn", "edge_values")])
-def test_the_neural_models_read_their_structure(kind, part, groups, monkeypatch):
-    model, group = load_model(kind, "cuda"), groups[0]
-    before, encode = model.predict(group.task, group.device, group.schedules), model.encode
-    monkeypatch.setattr(
-        model, "encode", lambda lowered: (arrays := encode(lowered)) | {part: arrays[part][::-1].copy()}
-    )
-    assert np.abs(model.predict(group.task, group.device, group.schedules) / before - 1).max() > 1e-4
+@pytest.mark.parametrize(
+    ("kind", "part", "min_error_ratio"),
+    [
+        ("transformer", "values", 3),
+        ("transformer", "kinds", 3),
+        ("gnn", "values", 3),
+        ("gnn", "edges", 2),
+        ("gnn", "edge_values", 1.15),
+    ],
+)
+def test_the_shipped_models_rely_on_their_structure(kind, part, min_error_ratio, groups, monkeypatch):
+    """With one part of the tokens or the graph blanked, the plan features alone must predict clearly worse."""
+    model = load_model(kind, "cuda")
+    error = scores(model, groups[::4])["latency_error"]
+    encode = model.encode
+
+    def encode_without_part(lowered):
+        arrays = encode(lowered)
+        return arrays | {part: np.zeros_like(arrays[part])}
+
+    monkeypatch.setattr(model, "encode", encode_without_part)
+    assert scores(model, groups[::4])["latency_error"] > min_error_ratio * error
+
+
+@pytest.mark.parametrize("kind", ["mlp", "transformer", "gnn"])
+def test_only_an_encoder_can_learn_a_schedules_cost_without_plan_features(kind, groups):
+    """The made-up times are the estimate, tripled for tall tiles. Only tokens and graphs show a tile's height."""
+    made_up = []
+    for group in groups[:3]:
+        group = group.only(np.flatnonzero([schedule.family == "wgmma" for schedule in group.schedules]))
+        slowdown = np.array([3 if schedule["bm"] > 64 else 1 for schedule in group.schedules])
+        estimate_us = Lowered.of(group.task, group.device, group.schedules).estimate_us()
+        made_up.append(replace(group, latency_us=slowdown * estimate_us))
+    model = model_class(kind)(plan_features=False, epochs=3, batch_size=64)
+    model.fit([group.only(np.arange(0, len(group.schedules), 2)) for group in made_up])
+    unseen = [group.only(np.arange(1, len(group.schedules), 2)) for group in made_up]
+    error = scores(model, unseen)["latency_error"]
+    assert error > 0.3 if kind == "mlp" else error < 0.15
+
+
+def test_any_shipped_folder_is_a_models_name(tmp_path, monkeypatch):
+    shutil.copytree(shipped("datasets") / "models", tmp_path / "models", copy_function=os.symlink)
+    shutil.copytree(ROOT / "tests/released/models/mlp", tmp_path / "models/gpu/extra")
+    monkeypatch.setattr("costmodel.models.registry.shipped", lambda name: tmp_path)
+    model = load_model("extra")
+    assert model.kind == "mlp"
+    for name in model.provenance.devices:
+        assert known_device(name, "extra").name == known_device(name).name == name
+    with pytest.raises(costmodel.ModelError, match="no extra model ships for cpu"):
+        load_model("extra", "cpu")
+    assert "tasks" in succeed("evaluate", "dataset=h100", "model=extra", "test=linear-8x2048x1536", f"out={tmp_path}")
 
 
 def test_the_graph_is_the_loop_nest_and_its_data_flow():

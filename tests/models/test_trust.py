@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import costmodel
-from costmodel.data.groups import load_groups
 from costmodel.models.interface import Run, fit_model
 from costmodel.models.metrics import Scored, summarise
 from costmodel.models.novelty import doubts
@@ -15,11 +14,6 @@ from costmodel.models.objective import Objective
 from costmodel.models.registry import load_model, model_class
 from costmodel.programs import catalog
 from tests.support import A100, H100
-
-
-@pytest.fixture(scope="module")
-def groups():
-    return load_groups("h100", max_rows=6000)
 
 
 @pytest.mark.filterwarnings("ignore::costmodel.FarFromTraining")
@@ -54,13 +48,13 @@ def test_too_little_data_gives_no_interval(groups):
 )
 def test_what_is_far_from_the_training_data_is_named(name, dtype, device, causes):
     task = costmodel.task(name, dtype)
-    found = list(doubts(load_model("mlp").provenance, task, device, catalog.space(task, device)))
+    schedules = [schedule for schedule in catalog.space(task, device) if schedule.family in ("mma", "wgmma", "simt")]
+    found = list(doubts(load_model("mlp").provenance, task, device, schedules))
     assert len(found) == len(causes) and all(map(str.__contains__, found, causes))
 
 
 @pytest.mark.parametrize("kind", ["transformer", "gnn"])
-def test_interrupted_training_resumes_to_the_same_weights(groups, kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+def test_interrupted_training_resumes_to_the_same_weights(groups, kind, tmp_path):
     checkpoint, steps = tmp_path / "checkpoint", []
 
     def train(seed=0, stop_at=None, checkpoint=checkpoint):
