@@ -9,7 +9,7 @@ from costmodel.data.logs.formats.registry import LOG_FORMATS
 from costmodel.data.logs.importer import import_logs
 from costmodel.data.logs.report import ImportReport
 
-MAX_PROBLEMS_SHOWN = 20
+MAX_LISTED = 20
 MAX_FILES_SHOWN = 3
 
 
@@ -34,18 +34,23 @@ def _problems(report: ImportReport) -> list[str]:
     """Says which records were left out."""
     problems = list(report.problems)
     problems += [f"{count:,} records are {what}, which is not supported" for what, count in report.unsupported.items()]
-    if len(problems) > MAX_PROBLEMS_SHOWN:
-        return [*problems[:MAX_PROBLEMS_SHOWN], f"and {len(problems) - MAX_PROBLEMS_SHOWN:,} more problems"]
-    return problems
+    return _first_few(problems, "problems")
 
 
 def _notes(report: ImportReport) -> list[str]:
     """Says which files were no logs, and which names were made up."""
-    notes = list(report.notes)
+    notes = _first_few(report.notes, "notes on names")
     if report.passed_over:
         examples = ", ".join(report.passed_over[:MAX_FILES_SHOWN])
         notes.append(f"{len(report.passed_over):,} files are no logs, and were passed over: {examples}")
     if report.made_up_devices:
-        stand_ins = ", ".join(sorted(report.made_up_devices))
+        stand_ins = ", ".join(_first_few(sorted(report.made_up_devices), "devices"))
         notes.append(f"the logs name no device, so these stand in: {stand_ins}. Set device=NAME")
     return notes
+
+
+def _first_few(items: list[str], plural: str) -> list[str]:
+    shown = items[:MAX_LISTED]
+    if len(items) > MAX_LISTED:
+        shown.append(f"and {len(items) - MAX_LISTED:,} more {plural}")
+    return shown

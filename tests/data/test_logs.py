@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import math
+import random
 import tracemalloc
 import zipfile
 
@@ -15,7 +16,7 @@ import pytest
 
 import costmodel
 from costmodel.data.groups import load_groups
-from costmodel.data.logs import archives, importer, json_lines
+from costmodel.data.logs import archives, importer, json_document, json_lines
 from costmodel.data.logs.device_names import Hardware
 from costmodel.data.logs.importer import import_logs
 from costmodel.data.logs.rows import success_columns
@@ -60,6 +61,11 @@ def test_both_key_forms_are_read_and_other_versions_are_counted(imported):
     report, records = imported([ansor(key=["h", 1, 2]), ansor(key=["h", [1, 2]]), old_autotvm, ansor(version="v9")])
     assert records["task"].nunique() == 2 and set(records["sizes"]) == {'{"size0": 1, "size1": 2}'}
     assert report.unsupported == {"AutoTVM 0.1": 1, "Ansor v9": 1} and not report.problems
+
+
+def test_a_message_quotes_only_a_printable_part_of_what_a_log_says(imported):
+    (version,) = imported([ansor(version="\ud800" + "x" * 5000)])[0].unsupported
+    assert version.startswith(r"Ansor \ud800xxx") and len(version) < 400
 
 
 def test_numbers_as_text_and_keys_of_any_form_are_read(imported):
@@ -192,6 +198,24 @@ def test_a_gibibyte_line_is_refused_after_a_few_mebibytes(imported):
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak_bytes < 50 << 20
+
+
+def test_a_bomb_is_judged_by_the_part_of_it_that_has_been_read(imported, monkeypatch):
+    monkeypatch.setattr(archives, "FREE_BYTES", 0)
+    incompressible = random.Random(0).randbytes(100_000)
+    with pytest.raises(costmodel.DatasetError, match="unpacks to over"):
+        imported(bz2.compress(ansor().encode() + b"\n" + bytes(8 << 20)) + bz2.compress(incompressible), "log.bz2")
+
+
+def test_endless_blank_lines_end_the_reading(imported):
+    report, records = imported(ansor(1) + "\n" * 200_000 + ansor(2))
+    assert len(records) == 1 and "was read no further" in report.problems[0]
+
+
+@pytest.mark.parametrize(("filler", "cause"), [("[],", "little but brackets"), ("0,", "more than 50 records")])
+def test_a_document_of_tiny_values_is_refused(imported, monkeypatch, filler, cause):
+    monkeypatch.setattr(json_document, "MAX_ENTRIES", 50)
+    assert cause in imported('{"results": [{"configuration": {}},' + filler * 100)[0].problems[0]
 
 
 def test_an_overlong_line_costs_only_itself(imported, monkeypatch):

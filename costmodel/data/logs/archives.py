@@ -90,16 +90,15 @@ def _files_in(path: Path, place: str, report: ImportReport, *, open_archives: bo
     if not path.is_file():
         return
     try:
-        on_disk = path.open("rb", buffering=0)
+        stream: io.BufferedReader = io.BufferedReader(io.FileIO(path), HEAD_BYTES)
     except OSError as error:
-        report.complain(printable(place), f"cannot be opened ({error.strerror})")
+        report.complain(place, f"cannot be opened ({error.strerror})")
         return
-    with on_disk:
-        unpacker = _Unpacker(on_disk, report, open_archives)
-        place = printable(place)
-        stream: io.BufferedReader = io.BufferedReader(on_disk, HEAD_BYTES)
-        file = LogFile(stream=stream, place=place, location=PurePosixPath(path), archive=None, disk_path=path)
-        yield from unpacker.files(file, depth=0)
+    with stream:
+        file = LogFile(
+            stream=stream, place=printable(place), location=PurePosixPath(path), archive=None, disk_path=path
+        )
+        yield from _Unpacker(stream, report, open_archives).files(file, depth=0)
 
 
 class _Unpacker:

@@ -60,7 +60,7 @@ class DeviceNames:
         """Tells the user if the name that they gave covers what the logs call several devices."""
         if self._given and len(self._stated) > 1:
             stated = ", ".join(sorted(self._stated))
-            self._report.notes.append(f"device={self._given} pools the logs of {stated}; import each on its own")
+            self._report.note(f"device={self._given} pools the logs of {stated}; import each on its own")
 
     def _columns(self, file: LogFile, hardware: Hardware, home: PurePosixPath, label: str, former_label: str) -> Row:
         target = f"{hardware.target} {hardware.arch}"

@@ -16,6 +16,8 @@ from costmodel.data.logs.rows import Row
 # The header may follow the records, so a document is held in memory.
 MAX_DOCUMENT_BYTES = 512 << 20
 MAX_ENTRIES = 2_000_000  # which bounds the time and memory that a document of tiny values takes
+# An empty list takes 3 characters and 60 bytes of memory, so a large document must have text between its brackets.
+MIN_CHARACTERS_PER_BRACKET = 8
 COPY_BYTES = 1 << 20
 SEPARATORS = re.compile(r"[\s,:]*")
 
@@ -26,11 +28,10 @@ class Document:
     records: list[Any] = field(default_factory=list)
 
 
-def opens_with_keys(file: LogFile, *keys: str) -> bool:
-    """Whether a file starts as a JSON object does, and has all these keys near its start."""
-    if not file.head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
-        return False
-    return all(re.search(rf'"{key}"\s*:'.encode(), file.head) for key in keys)
+def opens_with(file: LogFile, pattern: re.Pattern[bytes]) -> bool:
+    """Whether a file starts as a JSON object does, and has the pattern near its start."""
+    is_object = file.head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+    return is_object and pattern.search(file.head) is not None
 
 
 def read_document(file: LogFile, records_key: str, report: ImportReport) -> Document:
@@ -38,6 +39,10 @@ def read_document(file: LogFile, records_key: str, report: ImportReport) -> Docu
     text = _text(file)
     if text is None:
         report.complain(file.place, f"is larger than {MAX_DOCUMENT_BYTES >> 20} MiB, and was not read")
+        return Document()
+    brackets = text.count("[") + text.count("{")
+    if brackets > max(MAX_ENTRIES, len(text) // MIN_CHARACTERS_PER_BRACKET):
+        report.complain(file.place, "holds little but brackets, and was not read")
         return Document()
     parser = _Parser(text)
     document = Document()
@@ -51,6 +56,8 @@ def read_document(file: LogFile, records_key: str, report: ImportReport) -> Docu
         kept = f"the {len(document.records):,} whole records were kept"
         report.complain(file.place, f"has a torn tail from line {line}, character {parser.whole_until:,}; {kept}")
     else:
+        if not document.records:
+            report.complain(file.place, f"has no records under `{records_key}`")
         if not parser.at_end():
             report.complain(file.place, "has more text after its first JSON object, which was not read")
     return document

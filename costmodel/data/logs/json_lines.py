@@ -16,6 +16,7 @@ from costmodel.data.logs.report import ImportReport
 from costmodel.data.logs.rows import Row
 
 MAX_LINE_BYTES = 4 << 20  # a record takes a few kilobytes
+MAX_SKIPPED_IN_A_ROW = 100_000  # further blank lines and comments count as damage, which ends the reading
 OPENING_LINES = 21  # in which a log must show its first record
 CPP_NAN = re.compile(r"(?<=[\[ ,])-?nan(?=[\] ,])")
 CPP_INFINITY = re.compile(r"(?<=[\[ ,-])inf(?=[\] ,])")
@@ -45,6 +46,7 @@ def line_rows(file: LogFile, convert: Callable[[bytes], Row], report: ImportRepo
 
 def numbered_lines(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     """Yields each line that is neither blank nor a comment, with its number. An overlong line is cut short."""
+    skipped = 0
     for number in itertools.count(1):
         line = stream.readline(MAX_LINE_BYTES)
         if not line:
@@ -54,6 +56,11 @@ def numbered_lines(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
             rest = stream.readline(MAX_LINE_BYTES)
         line = line.removeprefix(codecs.BOM_UTF8).strip()
         if line and not line.startswith(b"#"):
+            skipped = 0
+            yield number, line
+        elif skipped < MAX_SKIPPED_IN_A_ROW:
+            skipped += 1
+        else:
             yield number, line
 
 

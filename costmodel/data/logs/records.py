@@ -27,7 +27,7 @@ def converted(
         try:
             row = convert(record)
         except Unsupported as version:
-            report.unsupported[str(version)] += 1
+            report.count_unsupported(str(version))
         except MALFORMED:
             malformed += 1
             in_a_row += 1

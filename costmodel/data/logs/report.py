@@ -3,6 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from costmodel.data.logs.log_file import printable
+
+MAX_CHARACTERS = 300
+
 
 @dataclass
 class ImportReport:
@@ -16,4 +20,18 @@ class ImportReport:
 
     def complain(self, place: str, problem: str) -> None:
         """Records a problem with a file, worded to follow its name."""
-        self.problems.append(f"{place} {problem}")
+        self.problems.append(f"{_brief(place)} {_brief(problem)}")
+
+    def note(self, message: str) -> None:
+        self.notes.append(_brief(message))
+
+    def count_unsupported(self, version: str) -> None:
+        self.unsupported[_brief(version)] += 1
+
+
+def _brief(text: str) -> str:
+    """Makes text fit to show. Messages quote names from logs, which may be of any length and hold anything."""
+    text = printable(text)
+    if len(text) <= MAX_CHARACTERS:
+        return text
+    return f"{text[: MAX_CHARACTERS // 2]}...{text[-MAX_CHARACTERS // 2 :]}"

@@ -79,7 +79,7 @@ class TaskNames:
         """Tells the user if the name that they gave covers what could be several tasks."""
         if self._given and len(self._stated) > 1:
             examples = ", ".join(sorted(self._stated)[:3])
-            self._report.notes.append(f"task={self._given} makes one task of {len(self._stated):,}: {examples}")
+            self._report.note(f"task={self._given} makes one task of {len(self._stated):,}: {examples}")
 
     def _first_free_name(self, file: LogFile, parts: Sequence[str], claim: Claim) -> str:
         wanted, *others = _candidates(parts)
@@ -87,7 +87,7 @@ class TaskNames:
             return wanted
         last_resort = printable(f"{digest(sorted(claim.timings))[:PATH_DIGITS]}/{parts[-1]}")
         name = next((other for other in others if self._is_free(other, claim)), last_resort)
-        self._report.notes.append(f"{file.place} is the task {name}, since {wanted} is another file's. Set task=NAME")
+        self._report.note(f"{file.place} is the task {name}, since {wanted} is another file's. Set task=NAME")
         return name
 
     def _is_free(self, name: str, claim: Claim) -> bool:

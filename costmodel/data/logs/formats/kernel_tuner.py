@@ -1,12 +1,13 @@
 """Kernel Tuner's cache files, whose times are in milliseconds."""
 
+import re
 from functools import partial
 from typing import Any
 
 from collectors.measurement import Status
 from costmodel.data.logs.device_names import Hardware, file_stem
 from costmodel.data.logs.formats.interface import ImportContext
-from costmodel.data.logs.json_document import document_rows, opens_with_keys, read_document
+from costmodel.data.logs.json_document import document_rows, opens_with, read_document
 from costmodel.data.logs.log_file import LogFile
 from costmodel.data.logs.rows import (
     US_PER_MS,
@@ -20,6 +21,8 @@ from costmodel.data.logs.rows import (
     total_seconds,
 )
 
+# The header or the entries, whichever comes first.
+SIGNATURE = re.compile(rb'"tune_params_keys"\s*:|"cache"\s*:\s*\{\s*"[^"]*"\s*:\s*\{')
 ERROR_KEY = "__error__"
 STATUS_OF_FAILURE = {"CompilationFailedConfig": Status.COMPILE_ERROR, "RuntimeFailedConfig": Status.RUN_ERROR}
 OVERHEAD_KEYS = ("verification_time", "benchmark_time", "strategy_time", "framework_time")
@@ -34,8 +37,7 @@ class KernelTunerFormat:
         self._context = context
 
     def recognises(self, file: LogFile) -> bool:
-        # Whichever of the header and the entries comes first.
-        return opens_with_keys(file, "tune_params_keys") or opens_with_keys(file, "cache", "time")
+        return opens_with(file, SIGNATURE)
 
     def rows(self, file: LogFile) -> list[Row]:
         report = self._context.report

@@ -38,7 +38,7 @@ class MetaScheduleFormat:
         reader = _RecordReader(TaskColumns(file, self._context.devices), self._workload_hashes(file))
         yield from line_rows(file, reader.row, self._context.report)
         if reader.lacks_workloads:
-            self._context.report.notes.append(
+            self._context.report.note(
                 f"the workloads of {file.place} are in no file beside it, so its tasks join no other database's"
             )
 

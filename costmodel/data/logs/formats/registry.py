@@ -8,8 +8,8 @@ from costmodel.data.logs.formats.t4 import T4Format
 
 # The first that recognises a file reads it.
 LOG_FORMATS: tuple[type[LogFormat], ...] = (
-    AnsorAutoTvmFormat,
-    MetaScheduleFormat,
     KernelTunerFormat,
     T4Format,
+    AnsorAutoTvmFormat,
+    MetaScheduleFormat,
 )

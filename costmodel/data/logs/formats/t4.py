@@ -1,12 +1,13 @@
 """T4, the results format that Kernel Tuner and KTT share. `t4_export.py` writes it."""
 
+import re
 from functools import partial
 from typing import Any
 
 from collectors.measurement import Status
 from costmodel.data.logs.device_names import Hardware, file_stem
 from costmodel.data.logs.formats.interface import ImportContext
-from costmodel.data.logs.json_document import document_rows, opens_with_keys, read_document
+from costmodel.data.logs.json_document import document_rows, opens_with, read_document
 from costmodel.data.logs.log_file import LogFile
 from costmodel.data.logs.rows import (
     Row,
@@ -19,6 +20,8 @@ from costmodel.data.logs.rows import (
     total_seconds,
 )
 
+RESULTS = re.compile(rb'"results"\s*:\s*\[')
+CONFIGURATION = re.compile(rb'"configuration"\s*:')
 UNIT_US = {
     "seconds": 1e6,
     "s": 1e6,
@@ -48,7 +51,7 @@ class T4Format:
         self._context = context
 
     def recognises(self, file: LogFile) -> bool:
-        return opens_with_keys(file, "results", "configuration")
+        return opens_with(file, RESULTS) and opens_with(file, CONFIGURATION)
 
     def rows(self, file: LogFile) -> list[Row]:
         document = read_document(file, "results", self._context.report)
@@ -77,7 +80,7 @@ def _row(file_unit: Any, result: dict[str, Any]) -> Row:
     unit_us = UNIT_US.get(str(unit).lower())
     times = result.get("times") or {}
 
-    status = STATUS_OF_INVALIDITY.get(result["invalidity"], Status.FAILED)
+    status = STATUS_OF_INVALIDITY.get(str(result["invalidity"]).strip().lower(), Status.FAILED)
     if status is not Status.OK:
         row = failure_columns(status, str(result["invalidity"]))
     elif unit_us is None or time_name.lower() not in TIME_NAMES:
