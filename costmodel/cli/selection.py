@@ -1,11 +1,12 @@
 """The tasks that `task=`, `expression=`, `network=`, `module=`, `tasks=` and `kernel=` ask for."""
 
 import runpy
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from collectors.device import Device
+from collectors.device import Target
 from collectors.errors import UserError
 from costmodel.cli.options import Options, whole
 from costmodel.programs.custom import CustomKernel, CustomTask
@@ -17,7 +18,7 @@ from costmodel.tasks.operators import Operator, Task
 from costmodel.tasks.tables import read_task_list
 
 
-def selected_tasks(options: Options, compiled_for: Device | None = None) -> list[tuple[Task, str | None]]:
+def selected_tasks(options: Options, compiled_for: Target | None = None) -> list[tuple[Task, str | None]]:
     """Each task, with the network that it was listed under.
 
     A `module=` gives its layers, or with `compiled_for` the fused kernels that torch.compile runs on that device.
@@ -36,7 +37,7 @@ def selected_tasks(options: Options, compiled_for: Device | None = None) -> list
     return selected
 
 
-def _listed(options: Options, dtype: str | None, compiled_for: Device | None) -> Iterator[tuple[Task, str | None]]:
+def _listed(options: Options, dtype: str | None, compiled_for: Target | None) -> Iterator[tuple[Task, str | None]]:
     if options.given("task"):
         yield from ((names.task(name), None) for name in options.items("task"))
     if options.given("expression"):
@@ -61,16 +62,21 @@ def _listed(options: Options, dtype: str | None, compiled_for: Device | None) ->
         yield from ((task, None) for task in _custom_tasks(options.path("kernel")))
 
 
-def _module_tasks(path: Path, dtype: str | None, compiled_for: Device | None) -> Iterable[Operator]:
+def _module_tasks(path: Path, dtype: str | None, compiled_for: Target | None) -> Iterable[Operator]:
     """Each task as often as it runs."""
     # Imported here, since they load torch.
-    from costmodel.graphs.compiling import fused_tasks
-    from costmodel.graphs.modules import extract_tasks, module_graph
+    from costmodel.cli.backend_tasks import backend_tasks
+    from costmodel.graphs.modules import extract_tasks
 
-    module, inputs = user_module(path)
     if compiled_for is None:
-        return extract_tasks(module, inputs).elements()
-    return fused_tasks(module_graph(module, inputs, None), compiled_for, dtype)
+        return extract_tasks(*user_module(path)).elements()
+    module, inputs = user_module(path)
+    try:
+        return backend_tasks(module, inputs, compiled_for, dtype)
+    except TaskError as error:
+        layers = extract_tasks(*user_module(path))  # afresh, since the module has been moved
+        warnings.warn(f"{error}; so its plain layers are tuned, which torch.compile will not run", stacklevel=1)
+        return layers.elements()
 
 
 def user_module(path: Path) -> tuple[Any, Any]:

@@ -15,7 +15,7 @@ from costmodel.cli.selection import selected_tasks
 from costmodel.search.budget import Budget
 from costmodel.search.config import SEARCHES, SPACES, SearchConfig
 from costmodel.search.result import TuneResult
-from costmodel.search.runners import Runner, open_runner, task_on
+from costmodel.search.runners import LiveRunner, Runner, open_runner, task_on
 from costmodel.search.tuner import Tuner
 from costmodel.tasks.operators import Operator, Task
 
@@ -53,7 +53,7 @@ def _listed(options: Options, runner: Runner) -> Sequence[Task | str]:
     if options.given("dataset") and options.given("task"):  # a replay may name a task that another tool recorded
         return [str(name) for name in options.items("task")]
     # Records have a module's layers. On a live device, what counts is the kernels that torch.compile will run.
-    compiled_for = None if runner.replayed else runner.device
+    compiled_for = runner.collector.target if isinstance(runner, LiveRunner) else None
     return [task for task, _ in selected_tasks(options, compiled_for)]
 
 

@@ -1,7 +1,9 @@
 """From a trace to something that runs."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from collectors.builder import Executable
-from collectors.device import Device, Target
+from collectors.device import Target
 from collectors.targets import find_targets
 from costmodel.backends.registry import BACKENDS, backend_of
 from costmodel.graphs import passes
@@ -78,14 +80,22 @@ def kernel_tasks(graph: Graph, dtype: str | None = None) -> dict[KernelNode, tup
     return tasks
 
 
-def fused_tasks(graph: Graph, device: Device, dtype: str | None = None) -> list[Operator]:
-    """Runs the passes that `compile_trace` runs by default, and returns the task of each kernel, in order.
+class TasksListed(Exception):
+    """Ends a compilation under `listing_tasks`, so that its graph runs in PyTorch."""
 
-    Unless `dtype` is given, each has the dtype of its tensors, or the device's default if the device lacks that one.
-    """
-    tasks = [task for task, _ in kernel_tasks(passes.apply(graph, selected_passes(graph)), dtype).values()]
-    dtypes = backend_of(device).dtypes
-    return [task if dtype or task.dtype in dtypes else task.with_dtype(dtypes[0]) for task in tasks]
+
+_listed_tasks: ContextVar[list[Operator] | None] = ContextVar("listed_tasks", default=None)
+
+
+@contextmanager
+def listing_tasks() -> Iterator[list[Operator]]:
+    """Inside it, `compile_trace` builds nothing, and only adds each kernel's task to the list that this yields."""
+    tasks: list[Operator] = []
+    token = _listed_tasks.set(tasks)
+    try:
+        yield tasks
+    finally:
+        _listed_tasks.reset(token)
 
 
 def compile_trace(trace: Trace, place: torch.device, settings: Settings, target: Target | None = None) -> Compiled:
@@ -103,7 +113,11 @@ def compile_trace(trace: Trace, place: torch.device, settings: Settings, target:
     compares = settings.compare
     while True:
         tasks = kernel_tasks(passes.apply(graph, names))
-        schedules = scheduler.choose(Counter(task for task, _ in tasks.values()), timed=graph.tunes)
+        counts = Counter(task for task, _ in tasks.values())
+        if (listed := _listed_tasks.get()) is not None:
+            listed += counts.elements()
+            raise TasksListed
+        schedules = scheduler.choose(counts, timed=graph.tunes)
         programs = _build(schedules, runner)
         losers: set[LibraryNode] = set()
         if compares:

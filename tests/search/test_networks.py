@@ -3,6 +3,7 @@
 import json
 import runpy
 import zlib
+from collections import Counter
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from torch.nn import functional
 
 import costmodel
 from collectors.measurement import CacheMode, Measurement, Status
+from collectors.targets import find_targets
 from costmodel.backends.cpu.backend import CpuBackend
 from costmodel.backends.cuda.backend import CudaBackend
+from costmodel.cli.backend_tasks import backend_tasks
 from costmodel.cli.selection import _module_tasks
 from costmodel.graphs.compiling import target_of
 from costmodel.kernels.schedule import Schedule
@@ -22,7 +25,6 @@ from costmodel.search.in_process import InProcessRunner
 from costmodel.search.loop import Trial
 from costmodel.search.network import NetworkScheduler
 from costmodel.search.ranking import rank
-from tests.support import H100
 
 pytestmark = [pytest.mark.usefixtures("empty_database"), pytest.mark.filterwarnings("error:costmodel leaves")]
 
@@ -30,8 +32,8 @@ MODULE_FILE = """
 import torch
 from torch import nn
 
-MODULE = nn.Sequential(nn.Linear(24, 40), nn.ReLU(), nn.LayerNorm(40)).eval().to(torch.{dtype})
-INPUTS = (torch.randn(6, 24, dtype=torch.{dtype}),)
+MODULE = nn.Sequential(nn.Linear(24, 40), nn.ReLU(), nn.LayerNorm(40)).eval()
+INPUTS = (torch.randn(6, 24),)
 """
 
 
@@ -68,7 +70,7 @@ def saved_winners(folder):
 
 
 def test_the_backend_runs_what_the_tune_command_found(run_command, compile_and_run, tmp_path):
-    (tmp_path / "net.py").write_text(MODULE_FILE.format(dtype="float32"))
+    (tmp_path / "net.py").write_text(MODULE_FILE)
     found = runpy.run_path(str(tmp_path / "net.py"))
     options = {"compare": False, "model": "analytic"}
     untuned = compile_and_run(found["MODULE"], found["INPUTS"], options=options)
@@ -79,11 +81,42 @@ def test_the_backend_runs_what_the_tune_command_found(run_command, compile_and_r
     assert len(tuned) == 2 and tuned != untuned
 
 
-@pytest.mark.parametrize(("dtype", "on_cpu"), [("bfloat16", "float32"), ("float32", "float32")])
-def test_a_modules_tasks_have_its_dtype_if_the_device_has_that(tmp_path, cpu, dtype, on_cpu):
-    (tmp_path / "net.py").write_text(MODULE_FILE.format(dtype=dtype))
-    for device, expected in ((H100, dtype), (cpu.device, on_cpu)):
-        assert {task.dtype for task in _module_tasks(tmp_path / "net.py", None, device)} == {expected}
+class Broken(nn.TransformerEncoderLayer):
+    """torch.export traces this layer differently, and refuses the branch."""
+
+    def forward(self, x):
+        y = super().forward(x)
+        return y.relu() if x.sum() > 0 else y
+
+
+def test_the_listed_tasks_are_those_that_the_backend_asks_for(cpu, monkeypatch):
+    module = Broken(8, 2, 16, batch_first=True).eval()
+    x = torch.ones(2, 3, 8)
+    listed = backend_tasks(module, x, cpu, None)
+    asked = Counter()
+    monkeypatch.setattr(NetworkScheduler, "choose", lambda _, counts, timed: asked.update(counts) or 1 / 0)
+    with torch.no_grad(), pytest.warns(UserWarning, match="ZeroDivisionError"):
+        torch.compile(module, backend="costmodel")(x)
+    assert Counter(listed) == asked and len(asked) > 4
+
+
+def test_a_dtype_that_the_device_lacks_becomes_its_default(cpu):
+    tasks = backend_tasks(nn.Linear(4, 4).bfloat16(), torch.ones(2, 4).bfloat16(), cpu, None)
+    assert {task.dtype for task in tasks} == {"float32"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("given", "expected"), [(None, "bfloat16"), ("float16", "float16")])
+def test_on_a_gpu_a_modules_tasks_have_its_dtype(given, expected):
+    tasks = backend_tasks(nn.Linear(8, 8).bfloat16(), torch.ones(2, 8).bfloat16(), find_targets("cuda")[0], given)
+    assert {task.dtype for task in tasks} == {expected}
+
+
+def test_a_module_that_the_backend_refuses_gives_its_layers_with_a_warning(cpu, tmp_path):
+    in_place = "MODULE = nn.Sequential(nn.ReLU(inplace=True), MODULE[0])"
+    (tmp_path / "net.py").write_text(MODULE_FILE + in_place)
+    with pytest.warns(UserWarning, match="its plain layers are tuned"):
+        assert [task.name for task in _module_tasks(tmp_path / "net.py", None, cpu)] == ["linear-6x40x24"]
 
 
 def test_the_fastest_legal_winner_of_todays_code_is_taken(cpu, monkeypatch):
