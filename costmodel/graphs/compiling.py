@@ -1,4 +1,4 @@
-"""From a trace to something that runs."""
+"""Compiles a traced graph: runs the passes, chooses and builds its kernels, and checks the result."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -36,47 +36,51 @@ TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}  # 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class CompileSettings:
     passes: Sequence[str] | None = None  # None lets the selector choose
     trials: int = 0  # for each task, of a full search in a worker
     model: ModelLike | None = None
-    compare: bool = True
+    compare: bool = True  # whether to time our kernels against PyTorch's
 
     def __post_init__(self) -> None:
         whole_number("trials", self.trials or 0)
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledGraph:
     execution: Execution
     graph: Graph
     passes: tuple[str, ...]
     slower: frozenset[str]  # the calls for which the library measured faster
 
 
-def target_of(place: torch.device) -> Target:
+def target_of(device: torch.device) -> Target:
+    """On a CPU, it has as many threads as PyTorch uses."""
     threads = min(torch.get_num_threads(), find_targets("cpu")[0].device.units)
-    return find_targets(f"cpu:{threads}" if place.type == "cpu" else f"cuda:{place.index}")[0]
+    return find_targets(f"cpu:{threads}" if device.type == "cpu" else f"cuda:{device.index}")[0]
 
 
-def translated(trace: Trace, place: torch.device, kind: str, library: Collection[LibraryNode] = ()) -> Graph:
+def translated(trace: Trace, device: torch.device, kind: str, library: Collection[LibraryNode] = ()) -> Graph:
     """A new graph, with a kernel node for each operation that we cover. Those in `library` stay with PyTorch."""
     library_outputs = {buffer for node in library for buffer in node.writes}
 
     def covers(buffer: Buffer) -> bool:
-        return buffer.device == place and buffer.dtype in DTYPES[kind] and buffer not in library_outputs
+        return buffer.device == device and buffer.dtype in DTYPES[kind] and buffer not in library_outputs
 
     return translate(trace.fresh(), covers)
 
 
 def kernel_tasks(graph: Graph, dtype: str | None = None) -> dict[KernelNode, tuple[Operator, list[Buffer]]]:
     """Each kernel node's task, and the buffer of each of its inputs."""
-    tasks, ready = {}, graph.folded | graph.constants.keys() | set(graph.inputs.values())
-    for node in graph.nodes:
-        if isinstance(node, KernelNode):
-            formula, inputs = graph.formula(node)
-            frozen = [at for at, buffer in enumerate(inputs) if node.packed and buffer.static and buffer in ready]
-            tasks[node] = formula_task(formula, dtype or dtype_name(node.output.dtype), frozen), inputs
+    available_in_advance = graph.folded | graph.constants.keys() | set(graph.inputs.values())
+    tasks = {}
+    for node in graph.kernels:
+        formula, inputs = graph.formula(node)
+        frozen = []
+        if node.packed:
+            frozen = [index for index, buffer in enumerate(inputs) if buffer.static and buffer in available_in_advance]
+        task = formula_task(formula, dtype or dtype_name(node.output.dtype), frozen)
+        tasks[node] = (task, inputs)
     return tasks
 
 
@@ -98,16 +102,18 @@ def listing_tasks() -> Iterator[list[Operator]]:
         _listed_tasks.reset(token)
 
 
-def compile_trace(trace: Trace, place: torch.device, settings: Settings, target: Target | None = None) -> Compiled:
+def compile_trace(
+    trace: Trace, device: torch.device, settings: CompileSettings, target: Target | None = None
+) -> CompiledGraph:
     """Runs the passes, chooses and builds each kernel, and hands back to PyTorch what measures faster there.
 
     Handing an operation back changes the fusions and layouts around it, so the graph is then compiled again.
     """
-    target = target or target_of(place)
-    runner = InProcessRunner(target, ScratchInputs(target, place).bind)
+    target = target or target_of(device)
+    runner = InProcessRunner(target, ScratchInputs(target, device).bind)
     scheduler = NetworkScheduler(runner, settings.model, settings.trials)
     comparison = LibraryComparison(trace, runner)
-    graph = translated(trace, place, target.device.kind)
+    graph = translated(trace, device, target.device.kind)
     names = tuple(selected_passes(graph) if settings.passes is None else settings.passes)
     library: set[LibraryNode] = set()
     compares = settings.compare
@@ -126,11 +132,11 @@ def compile_trace(trace: Trace, place: torch.device, settings: Settings, target:
         if losers <= library:
             break
         library |= losers
-        graph = translated(trace, place, target.device.kind, library)
+        graph = translated(trace, device, target.device.kind, library)
         # Where only GEMMs are compared, each has now had its turn.
         compares = backend_of(target.device).compares_every_operator
     built: dict[Node, Built] = {node: Built(task, inputs, programs[task]) for node, (task, inputs) in tasks.items()}
-    return Compiled(Execution(graph, built, target, place), graph, names, frozenset(map(call_key, library)))
+    return CompiledGraph(Execution(graph, built, target, device), graph, names, frozenset(map(call_key, library)))
 
 
 def _build(schedules: Mapping[Operator, Schedule], runner: InProcessRunner) -> dict[Operator, Executable]:
@@ -143,9 +149,13 @@ def _build(schedules: Mapping[Operator, Schedule], runner: InProcessRunner) -> d
 
 
 def require_agreement(outputs: Sequence[Any], trace: Trace) -> None:
-    for at, (got, wanted) in enumerate(zip(outputs, tree_leaves(trace.result), strict=True)):
-        if isinstance(wanted, torch.Tensor) and wanted.numel():
-            scale = float(wanted.nan_to_num(0, 0, 0).abs().max()) if wanted.is_floating_point() else 0
-            allowed = scale * TOLERANCE.get(wanted.dtype, TOLERANCE[torch.float32])
-            if got.shape != wanted.shape or not torch.allclose(got, wanted, 0, allowed, equal_nan=True):
-                raise ArithmeticError(f"output {at} of our kernels differs from PyTorch's by more than {allowed:.3g}")
+    """Raises ArithmeticError unless the outputs are close to those that PyTorch gave when the graph was traced."""
+    for index, (got, expected) in enumerate(zip(outputs, tree_leaves(trace.result), strict=True)):
+        if not isinstance(expected, torch.Tensor) or not expected.numel():
+            continue
+        allowed = 0.0
+        if expected.is_floating_point():
+            largest = float(expected.nan_to_num(nan=0, posinf=0, neginf=0).abs().max())
+            allowed = largest * TOLERANCE.get(expected.dtype, TOLERANCE[torch.float32])
+        if got.shape != expected.shape or not torch.allclose(got, expected, rtol=0, atol=allowed, equal_nan=True):
+            raise ArithmeticError(f"output {index} of our kernels differs from PyTorch's by more than {allowed:.3g}")

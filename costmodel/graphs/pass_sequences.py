@@ -22,7 +22,7 @@ from collectors.files import digest, locked, replacing
 from collectors.progress import Progress, silent
 from costmodel.backends.registry import backend_of
 from costmodel.backends.timing import HostTimer
-from costmodel.graphs.compiling import Settings, compile_trace, require_agreement, target_of, translated
+from costmodel.graphs.compiling import CompileSettings, compile_trace, require_agreement, target_of, translated
 from costmodel.graphs.modules import module_trace
 from costmodel.graphs.passes import PASSES
 from costmodel.graphs.passes.selector import FORMAT, FORMAT_KEY
@@ -58,7 +58,7 @@ def measure_sequences(
         for names in sequences:
             with _empty_cache():
                 start = time.perf_counter()
-                execution = compile_trace(traced, place, Settings(passes=names, compare=False), target).execution
+                execution = compile_trace(traced, place, CompileSettings(passes=names, compare=False), target).execution
                 require_agreement(execution(arguments), traced)
                 seconds.append(time.perf_counter() - start)
             calls.append(partial(execution, arguments))

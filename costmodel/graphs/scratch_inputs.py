@@ -24,9 +24,9 @@ DISTINCT_VALUES = 4099
 class ScratchInputs:
     """All programs read from one tensor, which grows to the largest need."""
 
-    def __init__(self, target: Target, place: torch.device) -> None:
+    def __init__(self, target: Target, device: torch.device) -> None:
         self._target = target
-        self._place = place
+        self._device = device
         self._values = torch.empty(0)
 
     def bind(self, task: Task, program: Executable) -> Call:
@@ -36,9 +36,9 @@ class ScratchInputs:
         inputs = self._filled(sum(sizes), getattr(torch, str(task.dtype)))
         addresses = list(itertools.accumulate(sizes[:-1], initial=inputs.data_ptr()))
         output_index = next(index for index, parameter in enumerate(parameters) if parameter.written)
-        output = torch.empty(sizes[output_index], dtype=torch.uint8, device=self._place)
+        output = torch.empty(sizes[output_index], dtype=torch.uint8, device=self._device)
         addresses[output_index] = output.data_ptr()
-        launch = Workspace(self._target, self._place, [steps]).launcher(steps)
+        launch = Workspace(self._target, self._device, [steps]).launcher(steps)
 
         def call() -> object:
             launch(*addresses)
@@ -51,7 +51,7 @@ class ScratchInputs:
             # NumPy draws them, so that the user's PyTorch generator is left alone.
             block = torch.from_numpy(np.random.default_rng(0).uniform(*VALUE_RANGE, DISTINCT_VALUES))
             repeats = math.ceil(size_bytes / dtype.itemsize / DISTINCT_VALUES)
-            self._values = block.to(self._place, dtype).repeat(repeats)
+            self._values = block.to(self._device, dtype).repeat(repeats)
         return self._values
 
 

@@ -15,7 +15,14 @@ import pandas as pd
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from costmodel.graphs.compiling import DTYPES, Compiled, Settings, compile_trace, require_agreement, translated
+from costmodel.graphs.compiling import (
+    DTYPES,
+    CompiledGraph,
+    CompileSettings,
+    compile_trace,
+    require_agreement,
+    translated,
+)
 from costmodel.graphs.graph import KernelNode, LibraryNode
 from costmodel.graphs.passes import checked_names
 from costmodel.graphs.passes.selector import selected_passes
@@ -71,7 +78,7 @@ def backend(
         raise ValueError(f"the costmodel backend has no option {min(unknown)!r}, only {', '.join(OPTIONS)}")
     names, sequences = options.pop("passes", "auto"), options.pop("sequences", None)
     cuda_graphs = options.pop("cuda_graphs", mode != "max-autotune-no-cudagraphs")
-    settings = Settings(passes=None if names == "auto" else checked_names(names), **options)
+    settings = CompileSettings(passes=None if names == "auto" else checked_names(names), **options)
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
     weights = {
         at
@@ -86,7 +93,7 @@ class _Graph:
         self,
         module: torch.fx.GraphModule,
         weights: set[int],
-        settings: Settings,
+        settings: CompileSettings,
         sequences: Path | None,
         cuda_graphs: bool,
     ) -> None:
@@ -192,7 +199,7 @@ def _kind(argument: Any) -> Any:
     return (argument.shape, argument.stride()) if isinstance(argument, torch.Tensor) else argument
 
 
-def _describe(compiled: Compiled, report: Report) -> None:
+def _describe(compiled: CompiledGraph, report: Report) -> None:
     graph = compiled.graph
     kernels = [node for node in graph.nodes if isinstance(node, KernelNode)]
     library = [

@@ -131,7 +131,8 @@ def _span(tensor: torch.Tensor) -> torch.Tensor:
     """The bytes from a tensor's first value to its last."""
     values = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     span = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return span.set_(tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize, (values * tensor.itemsize,))
+    offset_bytes = tensor.storage_offset() * tensor.itemsize
+    return span.set_(tensor.untyped_storage(), offset_bytes, size=(values * tensor.itemsize,), stride=(1,))
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
@@ -154,7 +155,7 @@ def _knobs(config: Any) -> dict[str, Any]:
 
 def _sizes(keys: Iterable[str], arguments: Arguments) -> dict[str, Any]:
     """The values of the autotuner's keys. A tuple, such as a shape, gives one for each of its items."""
-    sizes = {}
+    sizes: dict[str, Any] = {}
     for name in keys:
         value = arguments.get(name)
         if isinstance(value, tuple):

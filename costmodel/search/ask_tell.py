@@ -15,7 +15,7 @@ from costmodel.search.constraints import ConstrainedSpace, constrained
 from costmodel.search.runners import open_runner, task_on
 from costmodel.search.space import SearchSpace
 from costmodel.search.strategies.evolution import EvolutionarySearch
-from costmodel.search.strategies.interface import Latencies, Strategy
+from costmodel.search.strategies.interface import Latencies, SearchStrategy
 from costmodel.search.strategies.knobs import KnobSearch
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Task
@@ -38,7 +38,7 @@ class Search:
         >>> search.best
     """
 
-    def __init__(self, strategy: Strategy, space: SearchSpace) -> None:
+    def __init__(self, strategy: SearchStrategy, space: SearchSpace) -> None:
         self._strategy = strategy
         self._space = space
         self.best: Schedule | None = None

@@ -21,7 +21,7 @@ from costmodel.search.runners import Runner
 from costmodel.search.space import SearchSpace
 from costmodel.search.strategies.evolution import EvolutionarySearch
 from costmodel.search.strategies.guided import GuidedSearch
-from costmodel.search.strategies.interface import MAX_POOL, Strategy
+from costmodel.search.strategies.interface import MAX_POOL, SearchStrategy
 from costmodel.search.strategies.knobs import KnobSearch
 from costmodel.search.strategies.random_search import RandomSearch
 from costmodel.search.strategies.ranked import RankedSearch
@@ -68,7 +68,7 @@ class SearchConfig:
             )
         return SearchSpace.listed(candidates)
 
-    def strategy(self, task: Task, device: Device, space: SearchSpace, trials: int = DEFAULT_TRIALS) -> Strategy:
+    def strategy(self, task: Task, device: Device, space: SearchSpace, trials: int = DEFAULT_TRIALS) -> SearchStrategy:
         """Makes the strategy for one task. `trials` is about how many it will be given."""
         random = np.random.default_rng(self.seed)
         if self.search == "random":
@@ -107,7 +107,7 @@ class SearchConfig:
 
     def _strategy_among(
         self, candidates: Sequence[Schedule], predictor: Predictor, random: np.random.Generator, trials: int
-    ) -> Strategy:
+    ) -> SearchStrategy:
         task = predictor.task
         device = predictor.device
         if self.search in TRAINING_SEARCHES:

@@ -11,7 +11,7 @@ from collectors.progress import Progress, silent
 from costmodel.kernels.schedule import Schedule
 from costmodel.programs.errors import TuningError
 from costmodel.search.budget import Budget
-from costmodel.search.strategies.interface import Strategy
+from costmodel.search.strategies.interface import SearchStrategy
 from costmodel.tasks.operators import Task
 
 MAX_FIRST_ATTEMPTS = 8  # whatever the budget, how many picks may fail before one works
@@ -64,7 +64,7 @@ class TaskSearch:
     """The state of one task's search."""
 
     task: Task
-    strategy: Strategy
+    strategy: SearchStrategy
     history: list[Trial] = field(default_factory=list)
     weight: float = 1  # how often its network runs the task
     first_pick: Schedule | None = None  # measured before the strategy is asked

@@ -7,7 +7,7 @@ import torch
 
 import costmodel
 from costmodel.graphs import passes
-from costmodel.graphs.compiling import Settings, compile_trace, translated
+from costmodel.graphs.compiling import CompileSettings, compile_trace, translated
 from costmodel.graphs.graph import KernelNode
 from costmodel.graphs.memory import arena_offsets
 from costmodel.graphs.modules import module_graph, module_trace
@@ -37,7 +37,7 @@ def test_any_order_of_passes_keeps_the_outputs(kind):
     with torch.no_grad():
         expected = network(arguments[-1])
     for names in [rewrites, rewrites[::-1], *(picker.choices(rewrites, k=12) for _ in range(4))]:
-        compiled = compile_trace(traced, CPU, Settings(passes=names, model="analytic", compare=False))
+        compiled = compile_trace(traced, CPU, CompileSettings(passes=names, model="analytic", compare=False))
         outputs = compiled.execution(arguments)
         torch.testing.assert_close(
             outputs, list(expected) if kind is Convolutional else [expected], atol=2e-5, rtol=1e-4, msg=str(names)
@@ -49,7 +49,7 @@ def test_a_network_runs_on_the_emulated_gpu(emulation):
 
     network = torch.nn.Sequential(torch.nn.Linear(16, 24), torch.nn.GELU(), torch.nn.LayerNorm(24)).half()
     traced, arguments = module_trace(network, torch.randn(5, 16).half())
-    settings = Settings(passes=["fuse_epilogues", "pack_weights"], model="analytic", compare=False)
+    settings = CompileSettings(passes=["fuse_epilogues", "pack_weights"], model="analytic", compare=False)
     compiled = compile_trace(traced, CPU, settings, emulated_target(A100))
     assert [node.label for node in compiled.graph.nodes] == ["linear+elementwise", "norm"]
     # The stand-in runs a launch only when its stream is waited for, and host tensors are freed at once.

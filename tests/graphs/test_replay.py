@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import costmodel
 from costmodel.graphs import execution, replay
-from costmodel.graphs.compiling import Settings, compile_trace
+from costmodel.graphs.compiling import CompileSettings, compile_trace
 from costmodel.graphs.launching import Workspace
 from costmodel.graphs.modules import module_trace
 from costmodel.graphs.replay import Replayer, capture_obstacle
@@ -122,7 +122,7 @@ def example():
 def compiled_mixed():
     network = Mixed().requires_grad_(False)
     traced, arguments = module_trace(network, example())
-    compiled = compile_trace(traced, CPU, Settings(passes=PASSES, model="analytic", compare=False))
+    compiled = compile_trace(traced, CPU, CompileSettings(passes=PASSES, model="analytic", compare=False))
     return network, compiled.execution, arguments[:-1]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from costmodel.kernels.schedule import Knob, Schedule
 from costmodel.search.space import SearchSpace
-from costmodel.search.strategies.interface import MAX_OBSERVATIONS, Latencies, Strategy, diminishing_gain
+from costmodel.search.strategies.interface import MAX_OBSERVATIONS, Latencies, SearchStrategy, diminishing_gain
 
 PARENTS = 8
 CHILDREN = 768  # of one generation, before those that are illegal or known are dropped
@@ -31,7 +31,7 @@ class EvolutionarySearch:
     def __init__(
         self,
         space: SearchSpace,
-        strategy_among: Callable[[Sequence[Schedule]], Strategy],
+        strategy_among: Callable[[Sequence[Schedule]], SearchStrategy],
         random: np.random.Generator,
         predict: Callable[[Sequence[Schedule]], np.ndarray] | None = None,
     ) -> None:

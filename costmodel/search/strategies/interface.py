@@ -12,7 +12,7 @@ FIRST_GAIN = 0.1  # the share of the best time that a second trial is assumed to
 Latencies = Sequence[float | None]  # None for a program that failed
 
 
-class Strategy(Protocol):
+class SearchStrategy(Protocol):
     def ask(self, count: int) -> list[Schedule]:
         """Up to `count` schedules that it has neither given nor been told about."""
 
