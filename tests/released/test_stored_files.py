@@ -13,7 +13,7 @@ import pytest
 import costmodel
 from collectors.device import Device
 from costmodel.data.groups import load_groups, recorded_task
-from costmodel.graphs.passes.selector import Selector, read_sequences
+from costmodel.graphs.passes.selector import PassSelector, read_sequences
 from costmodel.kernels.schedule import Schedule
 from costmodel.shipped import shipped
 from tests.command_line import succeed
@@ -137,6 +137,6 @@ def test_pass_records_open_and_choose_the_same_passes():
     assert records["passes"].map(list).tolist() == expected["sequences"]
     assert records["latency_us"].tolist() == expected["latency_us"]
     structure = json.loads(records["structure"][0])
-    assert list(Selector.fit(records).choose(structure)) == expected["chosen"]
+    assert list(PassSelector.fit(records).choose(structure)) == expected["chosen"]
     shipped_records = read_sequences(shipped("datasets") / "_passes")
-    assert list(Selector.fit(shipped_records).choose(structure)) == expected["chosen_by_shipped_records"]
+    assert list(PassSelector.fit(shipped_records).choose(structure)) == expected["chosen_by_shipped_records"]
