@@ -14,8 +14,9 @@ from collectors.targets import LOCAL_NAME
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
 from costmodel.cli.transfer import chosen_transfer
-from costmodel.models.interface import DESCRIPTION_FILE, CostModel, Run
+from costmodel.models.interface import CostModel, Run
 from costmodel.models.registry import adapted_folder, load_model
+from costmodel.models.storage import DESCRIPTION_FILE
 from costmodel.models.transfer import require_neural
 from costmodel.search.runners import LiveRunner, open_runner
 from costmodel.transfer.adaptation import AdaptationData, ModelScore, measure_for

@@ -1,4 +1,4 @@
-"""Progress bars and tables."""
+"""Progress bars and tables on the terminal."""
 
 import threading
 import time
@@ -6,61 +6,79 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import pandas as pd
+import rich.progress
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeElapsedColumn
-from rich.progress import Progress as Bars
 from rich.table import Table
 from rich.text import Text
 
 from collectors.progress import Progress
 
-REDRAW_S = 0.15
-LOG_LINE_S = 15
-PIPED_WIDTH = 200
+REDRAW_INTERVAL_S = 0.15  # on a terminal
+LOG_INTERVAL_S = 15  # between lines, when the output goes to a file or a pipe
+PIPED_WIDTH = 200  # characters
 
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """Bars on a terminal, and a line now and then in a log.
-
-    Drawing happens only inside a report: a timer thread would take a core from the kernel being timed.
-    """
-    console, lock = Console(stderr=True), threading.Lock()
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    bars = Bars(*columns, console=console, auto_refresh=False)
-    shown: dict[str, TaskID] = {}
-    drawn = time.monotonic()
-
-    def report(label: str, done: int, total: int) -> None:
-        nonlocal drawn
-        with lock:
-            if label not in shown:
-                for finished in [task for task in bars.tasks if task.finished]:
-                    bars.remove_task(shown.pop(finished.description))
-                shown[label] = bars.add_task(label, total=total or None)
-            bars.update(shown[label], completed=done, total=total or None)
-            if time.monotonic() - drawn > (REDRAW_S if console.is_terminal else LOG_LINE_S):
-                drawn = time.monotonic()
-                if console.is_terminal:
-                    bars.refresh()
-                else:
-                    console.print(
-                        ", ".join(f"{t.description} {t.completed}/{t.total or '?'}" for t in bars.tasks), markup=False
-                    )
-
+    """Yields a `Progress` that draws bars on a terminal, and writes a line now and then to a log."""
+    bars = rich.progress.Progress(
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        auto_refresh=False,  # its timer thread would take a core from the kernel that is being timed
+    )
     with bars:
-        yield report
+        yield _BarReporter(bars)
+
+
+class _BarReporter:
+    """Keeps a bar for each label, and draws only when it is told of progress. Any thread may call it."""
+
+    def __init__(self, bars: rich.progress.Progress) -> None:
+        self._bars = bars
+        self._bar_of: dict[str, rich.progress.TaskID] = {}
+        self._interval_s = REDRAW_INTERVAL_S if bars.console.is_terminal else LOG_INTERVAL_S
+        self._drawn_s = time.monotonic()
+        self._lock = threading.Lock()
+
+    def __call__(self, label: str, done: int, total: int) -> None:
+        with self._lock:
+            if label not in self._bar_of:
+                self._remove_finished_bars()
+                self._bar_of[label] = self._bars.add_task(label, total=total or None)
+            self._bars.update(self._bar_of[label], completed=done, total=total or None)
+            if time.monotonic() - self._drawn_s > self._interval_s:
+                self._drawn_s = time.monotonic()
+                self._draw()
+
+    def _remove_finished_bars(self) -> None:
+        for bar in self._bars.tasks:
+            if bar.finished:
+                self._bars.remove_task(self._bar_of.pop(bar.description))
+
+    def _draw(self) -> None:
+        if self._bars.console.is_terminal:
+            self._bars.refresh()
+        else:
+            counts = [f"{bar.description} {bar.completed}/{bar.total or '?'}" for bar in self._bars.tasks]
+            self._bars.console.print(", ".join(counts), markup=False)
 
 
 def show_table(table: pd.DataFrame, title: str | None = None) -> None:
-    view = Table(title=title and Text(title), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    """Prints a table, with numbers aligned right. No text in it is read as markup."""
+    view = Table(title=Text(title) if title else None, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
     for name, dtype in table.dtypes.items():
-        view.add_column(Text(str(name)), justify="right" if dtype.kind in "iuf" else "left", overflow="fold")
+        is_numeric = dtype.kind in "iuf"
+        view.add_column(Text(str(name)), justify="right" if is_numeric else "left", overflow="fold")
     for row in table.itertuples(index=False):
         view.add_row(*(Text(_cell(value)) for value in row))
     console = Console()
-    (console if console.is_terminal else Console(width=PIPED_WIDTH)).print(view)
+    if not console.is_terminal:
+        console = Console(width=PIPED_WIDTH)
+    console.print(view)
 
 
 def _cell(value: object) -> str:
@@ -68,4 +86,6 @@ def _cell(value: object) -> str:
         return ""
     if isinstance(value, float):
         return f"{value:.3f}" if abs(value) < 10 else f"{value:,.1f}"
-    return f"{value:,}" if isinstance(value, int) else str(value)
+    if isinstance(value, int):
+        return f"{value:,}"
+    return str(value)

@@ -1,6 +1,7 @@
-"""`costmodel evaluate`"""
+"""`costmodel evaluate`: scores a model on a dataset, and writes the metrics, plots and a report."""
 
 import json
+from typing import Any
 
 import pandas as pd
 
@@ -10,6 +11,18 @@ from costmodel.cli.options import Options
 from costmodel.cli.plots import plot_predictions, plot_top_k
 from costmodel.cli.report import write_report
 from costmodel.models.experiments import evaluate
+
+SHOWN_METRICS = {
+    "tasks": "tasks",
+    "programs": "programs",
+    "top_1": "top-1",
+    "top_5": "top-5",
+    "top_16": "top-16",
+    "random_top_1": "random top-1",
+    "latency_error": "latency error",
+    "rank_correlation": "rank correlation",
+    "coverage": "coverage",
+}
 
 
 def run(options: Options) -> None:
@@ -29,20 +42,10 @@ def run(options: Options) -> None:
     plot_top_k(evaluation, out / "top_k.png")
     plots = {"Predicted against measured times": out / "predictions.png", "Top-k scores": out / "top_k.png"}
     write_report(evaluation, options.text("model"), plots, out / "report.html")
-    table = pd.DataFrame.from_dict(metrics["by_device"], orient="index").rename_axis("device").reset_index()
-    table = table[
-        [
-            "device",
-            "tasks",
-            "programs",
-            "top_1",
-            "top_5",
-            "top_16",
-            "random_top_1",
-            "latency_error",
-            "rank_correlation",
-            "coverage",
-        ]
-    ]
-    show_table(table.rename(columns=lambda name: name.replace("top_", "top-").replace("_", " ")), evaluation.title)
+    show_table(_device_table(metrics["by_device"]), evaluation.title)
     print(f"Wrote report.html, metrics.json, predictions.png and top_k.png in {out}")
+
+
+def _device_table(by_device: dict[str, dict[str, Any]]) -> pd.DataFrame:
+    table = pd.DataFrame.from_dict(by_device, orient="index")[list(SHOWN_METRICS)]
+    return table.rename(columns=SHOWN_METRICS).rename_axis("device").reset_index()

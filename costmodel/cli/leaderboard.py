@@ -1,4 +1,4 @@
-"""`costmodel leaderboard`"""
+"""`costmodel leaderboard`: trains and scores each model on each board, and writes the page."""
 
 import re
 import warnings
@@ -12,12 +12,13 @@ from collectors.errors import UserError
 from collectors.files import locked, write_text
 from collectors.progress import Progress
 from costmodel.cli.display import progress_bars, show_table
-from costmodel.cli.models import new_model
+from costmodel.cli.model_settings import new_model
 from costmodel.cli.options import Options, whole
 from costmodel.data.logs.importer import import_logs
 from costmodel.models.leaderboard import Board, cached_score
 from costmodel.models.novelty import FarFromTraining
 
+# Each metric's heading and format.
 COLUMNS = {
     "top_1": ("top-1", "{:.3f}"),
     "top_5": ("top-5", "{:.3f}"),
@@ -25,86 +26,118 @@ COLUMNS = {
     "rank_correlation": ("Rank correlation", "{:.3f}"),
     "coverage": ("In the 90% interval", "{:.1%}"),
 }
-NEURAL = ("mlp", "transformer", "gnn")
+NEURAL_KINDS = ("mlp", "transformer", "gnn")
 OPENING = """# Leaderboard
 
 `costmodel leaderboard` wrote this page from recorded timings. Each model is trained without a board's test tasks and
 scored on them. A cell is the mean of {seeds} seeds and their standard deviation.
 """
 
+Config = dict[str, Any]  # a part of conf/leaderboard/config.yaml
+
 
 def run(options: Options) -> None:
-    out, seeds, boards = options.path("out"), options.whole("seeds", 1), options.raw("boards")
-    chosen = options.items("only") if options.given("only") else list(boards)
-    if unknown := set(chosen) - set(boards):
-        raise UserError(f"there is no board {unknown.pop()!r}; the boards are {', '.join(boards)}")
-    for settings in options.raw("models").values():
-        new_model(settings)  # a mistake should show before hours of training
+    out = options.path("out")
+    seeds = options.whole("seeds", 1)
+    page_path = options.path("page") if options.given("page") else out / "leaderboard.md"
+    boards = _chosen_boards(options)
+    for model_config in options.raw("models").values():
+        new_model(model_config)  # a mistake should show before hours of training
     warnings.simplefilter("ignore", FarFromTraining)
+
     page = OPENING.format(seeds=seeds)
-    for name in chosen:
-        settings = boards[name]
-        if not (settings.get("dataset") or settings.get("logs")):
+    for name, config in boards.items():
+        if not (config.get("dataset") or config.get("logs")):
             warnings.warn(f"the {name} board has no data, and is left out", stacklevel=1)
             continue
-        models = options.raw("models") | (options.raw("ablations") if settings.get("ablate") else {})
-        if "epochs" in settings:
-            models = {
-                n: {"epochs": settings["epochs"], **m} if m.get("kind") in NEURAL else m for n, m in models.items()
-            }
         with progress_bars() as progress:
-            scores = _scores(_board(settings, options, out / "data" / name, progress), models, seeds, out, progress)
-        table, first = _table(scores), scores.iloc[0]
-        title = f"{settings.get('title', name)}: {first['tasks']} tasks, {first['programs']:,} programs"
+            board = _open_board(config, options, out / "data" / name, progress)
+            scores = _scores(board, _models_of(config, options), seeds, out / "scores", progress)
+        table = _table(scores)
+        title = f"{config.get('title', name)}: {scores['tasks'][0]} tasks, {scores['programs'][0]:,} programs"
         show_table(table, title)
-        page += f"\n## {_text(title)}\n\n{_markdown(table)}"
-    path = options.path("page") if options.given("page") else out / "leaderboard.md"
-    write_text(path, page)
-    print(f"Wrote {path}")
+        page += f"\n## {_escaped(title)}\n\n{_markdown(table)}"
+    write_text(page_path, page)
+    print(f"Wrote {page_path}")
 
 
-def _board(settings: dict[str, Any], options: Options, imported: Path, progress: Progress) -> Board:
-    test = settings.get("test")
+def _chosen_boards(options: Options) -> dict[str, Config]:
+    boards = options.raw("boards")
+    names = options.items("only") if options.given("only") else list(boards)
+    for name in names:
+        if name not in boards:
+            raise UserError(f"there is no board {name!r}; the boards are {', '.join(boards)}")
+    return {name: boards[name] for name in names}
+
+
+def _models_of(board_config: Config, options: Options) -> dict[str, Config]:
+    """The settings of each model on this board. A model's own `epochs` comes before the board's."""
+    models = dict(options.raw("models"))
+    if board_config.get("ablate"):
+        models |= options.raw("ablations")
+    if "epochs" in board_config:
+        for name, config in models.items():
+            if config.get("kind") in NEURAL_KINDS:
+                models[name] = {"epochs": board_config["epochs"], **config}
+    return models
+
+
+def _open_board(config: Config, options: Options, import_folder: Path, progress: Progress) -> Board:
+    logs = config.get("logs")
+    test = config.get("test")
     board = Board(
-        dataset=imported if settings.get("logs") else options.located(settings["dataset"]),
+        dataset=import_folder if logs else options.located(config["dataset"]),
         test=[test] if isinstance(test, str) else test,
-        folds=whole("folds", settings.get("folds", 0), 0),
-        min_programs=whole("fewest_programs", settings.get("fewest_programs", 1), 1),
+        folds=whole("folds", config.get("folds", 0), 0),
+        min_programs=whole("fewest_programs", config.get("fewest_programs", 1), 1),
     )
-    if settings.get("logs"):
-        with locked(imported.with_suffix(".lock")):  # an import rewrites the shards, so they are read before the next
-            import_logs(options.resolve(settings["logs"]), imported, device=settings.get("device"), progress=progress)
-            board.identity()
+    if logs:
+        with locked(import_folder.with_suffix(".lock")):
+            import_logs(options.resolve(logs), import_folder, device=config.get("device"), progress=progress)
+            board.identity()  # reads the shards now, before another process's import rewrites them
     return board
 
 
-def _scores(board: Board, models: dict[str, Any], seeds: int, out: Path, progress: Progress) -> pd.DataFrame:
-    runs, identity, scores = [(name, seed) for seed in range(seeds) for name in models], board.identity(), {}
-    # Processes that share `out` share the work: each first passes over what another has begun.
+def _scores(board: Board, models: dict[str, Config], seeds: int, cache: Path, progress: Progress) -> pd.DataFrame:
+    """A row of metrics for each model and seed."""
+    runs = [(name, seed) for seed in range(seeds) for name in models]
+    identity = board.identity()
+    rows = {}
+    # Processes that share the cache share the work: each first passes over what another has begun, and then waits.
     for wait in (False, True):
         for name, seed in runs:
             score = partial(board.score, partial(new_model, models[name]), seed, progress)
-            if result := cached_score(out / "scores", [identity, models[name], seed], score, wait=wait):
-                scores[name, seed] = {"model": name, **result}
-                progress("Models and seeds", len(scores), len(runs))
-    return pd.DataFrame([scores[run] for run in runs])
+            metrics = cached_score(cache, [identity, models[name], seed], score, wait=wait)
+            if metrics is not None:
+                rows[name, seed] = {"model": name, **metrics}
+                progress("Models and seeds", len(rows), len(runs))
+    return pd.DataFrame([rows[run] for run in runs])
 
 
 def _table(scores: pd.DataFrame) -> pd.DataFrame:
-    rows = [{"Model": "random picks", **{f"top-{k}": f"{scores[f'random_top_{k}'].iloc[0]:.3f}" for k in (1, 5)}}]
+    """A row of text for random picks, and one for each model."""
+    rows = [{"Model": "random picks", **{f"top-{k}": f"{scores[f'random_top_{k}'][0]:.3f}" for k in (1, 5)}}]
     for name, runs in scores.groupby("model", sort=False):
-        rows.append({"Model": str(name)})
-        for column, (heading, form) in COLUMNS.items():
-            if len(values := runs[column].dropna().astype(float)):
-                spread = f" ± {form.format(values.std())}" if values.nunique() > 1 else ""
-                rows[-1][heading] = form.format(values.mean()) + spread
+        row = {"Model": str(name)}
+        for metric, (heading, template) in COLUMNS.items():
+            values = runs[metric].dropna().astype(float)
+            if len(values):
+                row[heading] = _mean_and_deviation(values, template)
+        rows.append(row)
     return pd.DataFrame(rows).fillna("")
 
 
+def _mean_and_deviation(values: pd.Series, template: str) -> str:
+    mean = template.format(values.mean())
+    return f"{mean} ± {template.format(values.std())}" if values.nunique() > 1 else mean
+
+
 def _markdown(table: pd.DataFrame) -> str:
-    lines = [table.columns, ["---"] * len(table.columns), *table.map(_text).to_numpy()]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    rule = ["---"] * len(table.columns)
+    lines = [table.columns, rule, *table.map(_escaped).to_numpy()]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
-def _text(text: str) -> str:
+def _escaped(text: str) -> str:
+    """The text on one line, with nothing in it that Markdown would act on."""
     return re.sub(r"([\\`*_|<>\[\]&])", r"\\\1", " ".join(text.split()))

@@ -1,4 +1,7 @@
-"""The entry point: picks the command, hands its overrides to Hydra, and reports bad input without a traceback."""
+"""The entry point: picks the command, hands its options to Hydra, and reports bad input without a traceback.
+
+Hydra and the commands are imported only when one runs, so that `--help` stays instant.
+"""
 
 import importlib
 import os
@@ -9,10 +12,11 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from costmodel.shipped import shipped
 
+# Each command has its options in conf/COMMAND/config.yaml, and a module here with a function `run(options)`.
 COMMANDS = {
     "collect": "Sample programs, measure them, and store the records; the same command resumes",
     "import": "Add another tuner's logs to a dataset",
@@ -28,29 +32,81 @@ COMMANDS = {
     "passes": "Measure a PyTorch module under sequences of graph passes, for the selector to learn from",
     "export": "Write a tuned kernel's source and a launcher that run without costmodel",
 }
-BAD_INPUT = 2
+MODULE_NAMES = {"import": "importing"}  # where the command's own name is a keyword of Python
+HELP_FLAGS = ("-h", "--help")
+BAD_INPUT_STATUS = 2
+SIGNAL_STATUS = 128  # plus the signal's number, as shells report it
 
 
 def main() -> None:
-    name, *arguments = sys.argv[1:] or ["--help"]
-    if name in ("-h", "--help"):
-        lines = "".join(f"  {command:<13}{purpose}\n" for command, purpose in COMMANDS.items())
-        print(
-            f"usage: costmodel COMMAND [option=value ...] [--multirun]\n\n{lines}\n"
-            "`costmodel COMMAND --help` lists the options."
-        )
-    elif name not in COMMANDS:
-        _fail(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
-    elif {"-h", "--help"} & set(arguments):
-        options = (shipped("conf") / name / "config.yaml").read_text().partition("\n\n")[2]
-        print(f"costmodel {name}: {COMMANDS[name]}.\n\nSet these as option=value:\n\n{options}")
+    command, *arguments = sys.argv[1:] or ["--help"]
+    if command in HELP_FLAGS:
+        _print_commands()
+    elif command not in COMMANDS:
+        _fail(f"unknown command {command!r}; the commands are {', '.join(COMMANDS)}")
+    elif any(argument in HELP_FLAGS for argument in arguments):
+        _print_options(command)
     else:
-        with _reporting(name):
-            _run(name, arguments)
+        with _reporting_errors(command):
+            _launch(command, arguments)
+
+
+def _print_commands() -> None:
+    print("usage: costmodel COMMAND [option=value ...] [--multirun]\n")
+    for command, purpose in COMMANDS.items():
+        print(f"  {command:<13}{purpose}")
+    print("\n`costmodel COMMAND --help` lists the options.")
+
+
+def _print_options(command: str) -> None:
+    """The command's configuration file is its help, without the first paragraph, which is Hydra's `defaults`."""
+    _, _, options = (shipped("conf") / command / "config.yaml").read_text(encoding="utf-8").partition("\n\n")
+    print(f"costmodel {command}: {COMMANDS[command]}.\n\nSet these as option=value:\n\n{options}")
+
+
+def _launch(command: str, arguments: list[str]) -> None:
+    """Has Hydra compose the options, and call `run_job` once, or once for each job of a multirun."""
+    import hydra
+
+    from costmodel.cli.overrides import hydra_arguments, out_varies_by_job
+
+    sys.argv = [f"costmodel {command}", *hydra_arguments(command, arguments)]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a traceback
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(SIGNAL_STATUS + number))  # so that waiting rows are saved
+    _register_shared_configs()
+    job = partial(run_job, command, out_varies_by_job(arguments))
+    job.__module__ = __name__  # Hydra asks a task function where it lives
+    hydra.main(config_path=str(shipped("conf") / command), config_name="config", version_base="1.3")(job)()
+
+
+def _register_shared_configs() -> None:
+    """Lets a command's `defaults` name `shared` and `tuning`, whose files lie outside its own folder."""
+    from hydra.core.config_store import ConfigStore
+    from omegaconf import OmegaConf
+
+    store = ConfigStore.instance()
+    store.store("shared", OmegaConf.load(shipped("conf") / "shared.yaml"), package="_global_")
+    tuning: Any = OmegaConf.load(shipped("conf") / "tune/config.yaml")
+    del tuning["defaults"]
+    store.store("tuning", tuning, package="_global_")
+
+
+def run_job(command: str, out_varies: bool, config: Any) -> None:
+    """Runs one job, here or on a cluster's node."""
+    from costmodel.cli.options import Options
+
+    options = Options(config, out_varies)
+    # In a multirun an error travels back to the launcher, after Hydra has said which job it was.
+    reporting = nullcontext() if options.multirun else _reporting_errors(command)
+    with warnings.catch_warnings(), reporting:
+        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+        module = importlib.import_module(f"costmodel.cli.{MODULE_NAMES.get(command, command)}")
+        module.run(options)
 
 
 @contextmanager
-def _reporting(name: str) -> Iterator[None]:
+def _reporting_errors(command: str) -> Iterator[None]:
+    """Turns what the user can mend into a short message and an exit status. A fault of ours keeps its traceback."""
     from hydra.errors import HydraException
     from omegaconf.errors import OmegaConfBaseException
 
@@ -60,66 +116,15 @@ def _reporting(name: str) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        _fail("interrupted", 128 + signal.SIGINT)
+        _fail("interrupted", SIGNAL_STATUS + signal.SIGINT)
     except (HydraException, OmegaConfBaseException) as error:
+        # Hydra follows the cause with advice for its own developers.
         cause = re.split(r"\n+(?:To append|Config search path|See https|\s+full_key)", str(error))[0]
-        _fail(f"{cause}\nSee `costmodel {name} --help`.")
+        _fail(f"{cause}\nSee `costmodel {command} --help`.")
     except (UserError, TaskError, OSError) as error:
         _fail(str(error))
 
 
-def _run(name: str, arguments: list[str]) -> None:
-    import hydra
-    from hydra.core.config_store import ConfigStore
-    from omegaconf import OmegaConf
-
-    if name == "dataset" and arguments and arguments[0].isalpha():
-        arguments = [f"action={arguments[0]}", *arguments[1:]]
-    if any(argument.startswith("--e") for argument in arguments):
-        _fail("Hydra's --experimental-rerun loads a pickle, and is not offered")
-    # Hydra wants its overrides together, and users put --multirun anywhere.
-    ordered = sorted(arguments, key=lambda argument: argument.startswith("-") or "=" not in argument)
-    sys.argv = [f"costmodel {name}", *map(_quoted_if_needed, ordered)]
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a traceback
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that waiting rows are saved
-    ConfigStore.instance().store("shared", OmegaConf.load(shipped("conf") / "shared.yaml"), package="_global_")
-    tuning: Any = OmegaConf.load(shipped("conf") / "tune/config.yaml")
-    del tuning["defaults"]
-    ConfigStore.instance().store("tuning", tuning, package="_global_")
-    varies = any(re.match(r"out=.*(,|\$\{)", argument) for argument in arguments)
-    job = partial(run_job, name, varies)
-    job.__module__ = __name__  # Hydra asks a task function where it lives
-    hydra.main(str(shipped("conf") / name), "config", "1.3")(job)()
-
-
-def run_job(name: str, out_varies: bool, config: Any) -> None:
-    """One job, here or on a cluster's node."""
-    from costmodel.cli.options import Options
-
-    options = Options(config, out_varies)
-    # In a multirun an error travels back to the launcher, after Hydra has said which job it was.
-    with warnings.catch_warnings(), nullcontext() if options.multirun else _reporting(name):
-        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
-        importlib.import_module(f"costmodel.cli.{'importing' if name == 'import' else name}").run(options)
-
-
-def _quoted_if_needed(argument: str) -> str:
-    """Hydra's grammar refuses letters and signs that are common in paths, unless they are quoted."""
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-    from hydra.core.override_parser.types import Quote, QuotedString
-    from hydra.errors import HydraException
-
-    key, equals, value = argument.partition("=")
-    if key == "expression" and value[:1] not in "'\"":  # its commas are no sweep
-        return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
-    if equals and not key.startswith("-"):
-        try:
-            OverridesParser.create().parse_overrides([argument])
-        except HydraException:
-            return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
-    return argument
-
-
-def _fail(message: str, status: int = BAD_INPUT) -> None:
+def _fail(message: str, status: int = BAD_INPUT_STATUS) -> NoReturn:
     print(f"costmodel: {message}", file=sys.stderr)
     sys.exit(status)

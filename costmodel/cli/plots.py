@@ -1,5 +1,6 @@
 """Plots, as PNG files."""
 
+import math
 from functools import partial
 from pathlib import Path
 
@@ -13,33 +14,35 @@ from costmodel.models.experiments import Evaluation
 from costmodel.models.metrics import Scored, top_k
 from costmodel.search.result import TuneResult
 
-MOST_POINTS = 20_000
-PICK_COUNTS = (1, 2, 3, 5, 8, 16, 32)
+MAX_POINTS = 20_000  # of each device in a scatter plot
+PICK_COUNTS = (1, 2, 3, 5, 8, 16, 32)  # the values of k in the top-k plot
+# The height of the plot of speed-ups, in inches: for the title and the axis, for each row's gap, and for each bar.
+FRAME_INCHES = 1.2
+GAP_INCHES = 0.1
+BAR_INCHES = 0.11
 
 
 def plot_predictions(evaluation: Evaluation, path: Path) -> None:
+    """Each program's predicted time against its measured one."""
     figure, axes = _figure(evaluation.title, "measured (µs)", "predicted (µs)")
-    for device in sorted({item.group.device.name for item in evaluation.scored}):
-        points = np.hstack(
-            [[s.group.latency_us, s.predicted_us] for s in evaluation.scored if s.group.device.name == device]
-        )
-        measured, predicted = points[:, :: -(-points.shape[1] // MOST_POINTS)]
-        axes.scatter(measured, predicted, s=4, alpha=0.4, linewidths=0, label=_plain(device))
+    for device, scored in evaluation.by_device().items():
+        measured_us = np.concatenate([item.group.latency_us for item in scored])
+        predicted_us = np.concatenate([item.predicted_us for item in scored])
+        step = math.ceil(len(measured_us) / MAX_POINTS)
+        axes.scatter(measured_us[::step], predicted_us[::step], s=4, alpha=0.4, linewidths=0, label=_plain(device))
     axes.set(xscale="log", yscale="log")
-    axes.plot(*[axes.get_xlim()] * 2, color="black", linewidth=0.6, scalex=False, scaley=False)
+    diagonal = axes.get_xlim()
+    axes.plot(diagonal, diagonal, color="black", linewidth=0.6, scalex=False, scaley=False)
     axes.legend(markerscale=4)
     figure.savefig(path)
 
 
 def plot_top_k(evaluation: Evaluation, path: Path) -> None:
+    """The top-k score of the model and of random picks, as k grows."""
     figure, axes = _figure(evaluation.title, "programs measured, in the order picked (k)", "top-k score")
     for label, picked_us in (("the model", Scored.picked_us), ("random picks", Scored.random_us)):
-        axes.plot(
-            PICK_COUNTS,
-            [top_k(evaluation.scored, partial(picked_us, k=k)) for k in PICK_COUNTS],
-            marker="o",
-            label=label,
-        )
+        scores = [top_k(evaluation.scored, partial(picked_us, k=k)) for k in PICK_COUNTS]
+        axes.plot(PICK_COUNTS, scores, marker="o", label=label)
     axes.set_xscale("log")
     axes.set_xticks(PICK_COUNTS, map(str, PICK_COUNTS))
     axes.minorticks_off()
@@ -48,7 +51,10 @@ def plot_top_k(evaluation: Evaluation, path: Path) -> None:
 
 
 def plot_search(result: TuneResult, path: Path) -> None:
-    title = f"{result.task.name} on {result.device}{' (replayed)' if result.replayed else ''}"
+    """Each trial's latency, and the best so far."""
+    title = f"{result.task.name} on {result.device}"
+    if result.replayed:
+        title += " (replayed)"
     figure, axes = _figure(title, "trial", "latency (µs)")
     times = np.array([trial.latency_us or np.nan for trial in result.history])
     trials = np.arange(1, len(times) + 1)
@@ -60,9 +66,20 @@ def plot_search(result: TuneResult, path: Path) -> None:
     figure.savefig(path)
 
 
+def plot_layers(layers: pd.DataFrame, title: str, path: Path) -> None:
+    """A bar for each layer of a network, coloured by where its prediction comes from."""
+    figure, axes = _figure(title, "layer, in the order run", "predicted (µs)")
+    labels = {"model": "our kernels", "roofline": "PyTorch, by roofline", "overhead": "the call itself"}
+    for source, rows in layers.groupby("source"):
+        axes.bar(rows.index, rows["predicted_us"], label=labels[str(source)])
+    axes.legend()
+    figure.savefig(path)
+
+
 def plot_speed_ups(ratios: pd.DataFrame, title: str, path: Path) -> None:
     """A bar for each column of each row."""
-    figure = Figure(figsize=(7, 1.2 + 0.1 * len(ratios) + 0.11 * ratios.size), dpi=110, layout="constrained")
+    height_inches = FRAME_INCHES + GAP_INCHES * len(ratios) + BAR_INCHES * ratios.size
+    figure = Figure(figsize=(7, height_inches), dpi=110, layout="constrained")
     axes = figure.add_subplot(title=_plain(title))
     ratios[::-1].plot.barh(ax=axes, width=0.8, xlabel="its time over ours", ylabel="", legend="reverse")
     axes.axvline(1, color="black", linewidth=0.8)
@@ -79,12 +96,3 @@ def _figure(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
 def _plain(text: str) -> str:
     """Matplotlib would read text between dollar signs as mathematics."""
     return text.replace("$", r"\$")
-
-
-def plot_layers(layers: pd.DataFrame, title: str, path: Path) -> None:
-    figure, axes = _figure(title, "layer, in the order run", "predicted (µs)")
-    labels = {"model": "our kernels", "roofline": "PyTorch, by roofline", "overhead": "the call itself"}
-    for source, rows in layers.groupby("source"):
-        axes.bar(rows.index, rows["predicted_us"], label=labels[str(source)])
-    axes.legend()
-    figure.savefig(path)

@@ -1,4 +1,4 @@
-"""`costmodel predict`"""
+"""`costmodel predict`: adds predicted latencies to a table of programs."""
 
 import pandas as pd
 import pyarrow as pa
@@ -12,8 +12,10 @@ from costmodel.models.registry import known_device, load_model
 
 
 def run(options: Options) -> None:
-    source, out, name = options.path("programs"), options.own_output(is_file=True), options.model()
-    device = known_device(options.text("device"), name)
+    source = options.path("programs")
+    out = options.own_output(is_file=True)
+    model = options.model()
+    device = known_device(options.text("device"), model)
     if not source.exists():
         raise DatasetError(f"there is no file {source}")
     try:
@@ -21,7 +23,7 @@ def run(options: Options) -> None:
     except pa.ArrowException as error:
         raise DatasetError(f"{source} is not a Parquet file: {error}") from None
     with progress_bars() as progress:
-        predicted = predict_table(load_model(name, device.kind), table, device, progress)
+        predicted = predict_table(load_model(model, device.kind), table, device, progress)
     with replacing(out) as temporary:
         predicted.to_parquet(temporary)
     print(f"Wrote {len(predicted):,} predictions for {device.name} to {out}")

@@ -12,8 +12,9 @@ from collectors.files import write_text
 from costmodel.models.experiments import Evaluation
 from costmodel.models.metrics import Scored
 
-MISSES = 10
-SCORES = {
+MAX_LISTED = 10  # cautions, and misses of each kind
+# Each metric's heading and format.
+COLUMNS = {
     "programs": ("programs", "{:,}"),
     "top_1": ("top-1", "{:.3f}"),
     "top_5": ("top-5", "{:.3f}"),
@@ -35,41 +36,55 @@ img { width: 37rem; max-width: 100% } .warning { background: #fff4d6; padding: .
 
 
 def write_report(evaluation: Evaluation, model: str, plots: dict[str, Path], path: Path) -> None:
-    """`plots` gives the description of each PNG file."""
-    metrics, title = evaluation.metrics(), html.escape(f"{model} on {evaluation.title}")
-    by_device = [{"device": name, **_scores(scores)} for name, scores in metrics["by_device"].items()]
-    by_task = [
-        {"task": scores["task"], "device": scores["device"], **_scores(scores)}
-        for scores in sorted(metrics["by_task"], key=lambda scores: scores["top_1"])
-    ]
-    bad_picks = sorted(evaluation.scored, key=lambda item: item.group.latency_us.min() / item.picked_us(1))[:MISSES]
-    bad_times = sorted(evaluation.scored, key=lambda item: -_log_errors(item).max())[:MISSES]
+    """Writes the metrics, the plots and the worst misses. `plots` maps a description to each PNG file."""
+    metrics = evaluation.metrics()
+    title = html.escape(f"{model} on {evaluation.title}")
+    by_device = [{"device": name, **_formatted(own)} for name, own in metrics["by_device"].items()]
+    worst_first = sorted(metrics["by_task"], key=lambda own: own["top_1"])
+    by_task = [{"task": own["task"], "device": own["device"], **_formatted(own)} for own in worst_first]
     parts = [
         f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{title}</title>',
         f'<meta name="viewport" content="width=device-width"><style>{STYLE}</style><h1>{title}</h1>',
-        *(
-            f'<p class="warning">{html.escape(text[0].upper() + text[1:])}.</p>'
-            for text in evaluation.cautions[:MISSES]
-        ),
+        *map(_warning, evaluation.cautions[:MAX_LISTED]),
         _table(by_device),
         "<p>Top-k is a network's best possible time over its time with the best of each task's first k picks. Latency "
         "error is the mean of |predicted / measured &minus; 1|.</p>",
-        *(
-            f'<img alt="{text}" src="data:image/png;base64,{base64.b64encode(plot.read_bytes()).decode()}">'
-            for text, plot in plots.items()
-        ),
+        *(_image(description, plot) for description, plot in plots.items()),
         "<h2>Worst first picks</h2>",
-        _table([_miss(item, item.picks(1)[0]) for item in bad_picks], "wide"),
+        _table(_worst_picks(evaluation.scored), "wide"),
         "<h2>Worst predicted times</h2><p>At most one for each task.</p>",
-        _table([_miss(item, int(_log_errors(item).argmax())) for item in bad_times], "wide"),
+        _table(_worst_times(evaluation.scored), "wide"),
         "<h2>By task</h2><p>The lowest top-1 comes first.</p>",
         _table(by_task),
     ]
     write_text(path, "\n".join(parts) + "\n</html>\n")
 
 
-def _scores(scores: dict[str, Any]) -> dict[str, str]:
-    return {name: "" if scores[key] is None else form.format(scores[key]) for key, (name, form) in SCORES.items()}
+def _formatted(metrics: dict[str, Any]) -> dict[str, str]:
+    cells = {}
+    for name, (heading, template) in COLUMNS.items():
+        cells[heading] = "" if metrics[name] is None else template.format(metrics[name])
+    return cells
+
+
+def _warning(caution: str) -> str:
+    return f'<p class="warning">{html.escape(caution[0].upper() + caution[1:])}.</p>'
+
+
+def _image(description: str, png: Path) -> str:
+    return f'<img alt="{description}" src="data:image/png;base64,{base64.b64encode(png.read_bytes()).decode()}">'
+
+
+def _worst_picks(scored: list[Scored]) -> list[dict[str, str]]:
+    """The first picks that are slowest against their task's best."""
+    worst = sorted(scored, key=lambda item: item.group.latency_us.min() / item.picked_us(1))[:MAX_LISTED]
+    return [_miss(item, item.picks(1)[0]) for item in worst]
+
+
+def _worst_times(scored: list[Scored]) -> list[dict[str, str]]:
+    """The predictions that are furthest off, at most one for each task."""
+    worst = sorted(scored, key=lambda item: -_log_errors(item).max())[:MAX_LISTED]
+    return [_miss(item, int(_log_errors(item).argmax())) for item in worst]
 
 
 def _log_errors(item: Scored) -> np.ndarray:

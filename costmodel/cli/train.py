@@ -1,4 +1,4 @@
-"""`costmodel train`"""
+"""`costmodel train`: trains a model on a dataset, and saves it."""
 
 import json
 from dataclasses import asdict
@@ -6,17 +6,20 @@ from pathlib import Path
 
 from collectors.files import write_text
 from costmodel.cli.display import progress_bars
-from costmodel.cli.models import new_model
+from costmodel.cli.model_settings import new_model
 from costmodel.cli.options import Options
 from costmodel.data.splits import Split
+from costmodel.models.errors import ModelError
 from costmodel.models.experiments import train
-from costmodel.models.interface import CostModel, ModelError
+from costmodel.models.interface import CostModel
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 
 
 def run(options: Options) -> None:
-    dataset, model, out = options.dataset(), new_model(options.raw("model")), options.own_output()
+    dataset = options.dataset()
+    model = new_model(options.raw("model"))
+    out = options.own_output()
     # Better to fail now than after training.
     if type(model).save_weights is CostModel.save_weights:
         raise ModelError(f"{model.kind} must define save_weights and load_weights to be trained into a folder")
@@ -37,6 +40,7 @@ def run(options: Options) -> None:
 
 
 def save_with_split(model: CostModel, split: Split, out: Path) -> None:
+    """Saves the model, and beside it the names of its training and test tasks."""
     model.save(out)
     write_text(out / "split.json", json.dumps(asdict(split), indent=1) + "\n")
     print(f"Tasks: {len(split.train)} for training and validation, {len(split.test)} for the test.")

@@ -1,4 +1,4 @@
-"""`costmodel transfer`"""
+"""`costmodel transfer`: adapts a neural model to the records of another device."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,22 +10,28 @@ from costmodel.cli.train import save_with_split
 from costmodel.data.groups import Group, load_groups, task_index
 from costmodel.data.reading import SHIPPED
 from costmodel.data.splits import split_tasks
-from costmodel.models.interface import CostModel, ModelError, Run
+from costmodel.models.errors import ModelError
+from costmodel.models.interface import CostModel, Run
 from costmodel.models.registry import load_model
 from costmodel.models.transfer import METHODS, Transfer, require_neural
 
-SOURCE_ROWS = 60_000
+MAX_SOURCE_ROWS = 60_000
+NUMERIC_SETTINGS = ("learning_rate", "ratio", "decay", "adversarial")
+SETTING_LIMIT = 100  # `Transfer` checks each more narrowly
 
 
 def run(options: Options) -> None:
-    settings = {name: options.number(name, 0, 100) for name in ("learning_rate", "ratio", "decay", "adversarial")}
-    dataset, out, seed, cache = options.dataset(), options.own_output(), options.whole("seed"), options.cache_filter()
+    settings = {name: options.number(name, 0, SETTING_LIMIT) for name in NUMERIC_SETTINGS}
+    dataset = options.dataset()
+    out = options.own_output()
+    seed = options.whole("seed")
+    cache = options.cache_filter()
     split = split_tasks(task_index(dataset, cache), options.test())
     groups = load_groups(dataset, split.train, cache=cache, max_rows=options.whole("max_rows", 1), seed=seed)
     if not groups:
         raise DatasetError("the training tasks have no usable measurements")
-    model = load_model(options.model(), groups[0].device.kind)
-    transfer, source = chosen_transfer(options, require_neural(model), **settings)
+    model = require_neural(load_model(options.model(), groups[0].device.kind))
+    transfer, source = chosen_transfer(options, model, **settings)
     out.mkdir(parents=True, exist_ok=True)  # better to fail now than after training
     with progress_bars() as progress:
         adapted = transfer.apply(model, groups, source, Run(seed, progress))
@@ -33,15 +39,29 @@ def run(options: Options) -> None:
 
 
 def chosen_transfer(options: Options, model: CostModel, **settings: Any) -> tuple[Transfer, list[Group]]:
-    """With its source records: only of what the model has seen, so that no test task comes in this way."""
+    """Returns the method that the options ask for, and the source records that it needs.
+
+    `method=auto` is `joint`, or `finetune` if the shipped records have none that the model was trained on.
+    """
     method = options.choice("method", ("auto", *METHODS))
     steps = options.whole("steps", 1) if options.given("steps") else None
     transfer = Transfer(method="joint" if method == "auto" else method, steps=steps, **settings)
     if not transfer.needs_source:
         return transfer, []
-    shipped = [name for name, folders in SHIPPED.items() if len(folders) == 1]
-    source, seen = options.located(options.raw("source")) if options.given("source") else shipped, model.provenance
-    groups = [g for g in load_groups(source, seen.tasks, max_rows=SOURCE_ROWS) if g.device.name in seen.devices]
-    if not groups and (method != "auto" or options.given("source")):
-        raise ModelError(f"{transfer.method} needs records that the model was trained on; name them with source=")
-    return transfer if groups else replace(transfer, method="finetune"), groups
+    source = _source_groups(options, model)
+    if source:
+        return transfer, source
+    if method == "auto" and not options.given("source"):
+        return replace(transfer, method="finetune"), []
+    raise ModelError(f"{transfer.method} needs records that the model was trained on; name them with source=")
+
+
+def _source_groups(options: Options, model: CostModel) -> list[Group]:
+    """Only tasks and devices that the model has seen, so that no test task comes in this way."""
+    if options.given("source"):
+        datasets = options.located(options.raw("source"))
+    else:
+        datasets = [name for name, folders in SHIPPED.items() if len(folders) == 1]  # the others are unions of these
+    seen = model.provenance
+    groups = load_groups(datasets, seen.tasks, max_rows=MAX_SOURCE_ROWS)
+    return [group for group in groups if group.device.name in seen.devices]

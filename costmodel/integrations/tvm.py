@@ -21,8 +21,8 @@ from costmodel.data.groups import recorded_task
 from costmodel.data.logs.rows import MAX_LATENCY_US, canonical, sizes_json
 from costmodel.data.schedules import recorded_schedule
 from costmodel.devices.catalog import named_device
+from costmodel.models.errors import ModelError
 from costmodel.models.features import plan_features
-from costmodel.models.interface import ModelError
 from costmodel.models.registry import ModelLike, load_model
 from costmodel.search.strategies.guided import GuidedSearch
 

@@ -13,7 +13,7 @@ from costmodel.data.groups import Group
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.errors import ModelError
 from costmodel.models.provenance import Provenance
-from costmodel.models.storage import DESCRIPTION_FILE, State, write_model  # noqa: F401
+from costmodel.models.storage import State, write_model
 from costmodel.models.validation import ANY_FAMILY, Intervals, assign_folds, fit_intervals, validation_split
 from costmodel.tasks.operators import Task
 

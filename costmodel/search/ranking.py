@@ -9,9 +9,10 @@ import numpy as np
 from collectors.device import Device
 from costmodel.backends.registry import backend_of
 from costmodel.kernels.schedule import Schedule
-from costmodel.models.interface import DESCRIPTION_FILE, CostModel
+from costmodel.models.interface import CostModel
 from costmodel.models.novelty import checked_prediction
 from costmodel.models.registry import ModelLike, adapted_folder, load_model, provenance_of
+from costmodel.models.storage import DESCRIPTION_FILE
 from costmodel.programs import catalog
 from costmodel.shipped import shipped
 from costmodel.tasks.operators import Task
