@@ -20,6 +20,7 @@ class KernelSample(SampledTask):
     """Up to `programs` of each family, at random among a fixed share of its kernels."""
 
     kernel_share: float = 1.0
+    whole_families: tuple[str, ...] = ()  # all of whose kernels may be drawn
 
     @property
     def labels(self) -> TaskLabels:
@@ -41,7 +42,7 @@ class KernelSample(SampledTask):
         return sample
 
     def _has_kernel_of(self, program: ProgramId) -> bool:
-        if self.kernel_share == 1:
+        if self.kernel_share == 1 or program.family in self.whole_families:
             return True
         kernel = catalog.kernel_of(Schedule.from_json(program.family, program.schedule))
         return zlib.crc32(kernel.json.encode()) < self.kernel_share * CRC_VALUES

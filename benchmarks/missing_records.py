@@ -65,6 +65,7 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", help="by default all of the device's")
     parser.add_argument("--programs", type=int, default=400, help="of each family, for a small task")
     parser.add_argument("--kernel-share", type=float, default=0.1, help="of each large family's kernels")
+    parser.add_argument("--whole-families", nargs="+", default=(), help="to which --kernel-share does not apply")
     parser.add_argument("--largest-gflop", type=float, default=10)
     options = parser.parse_args()
     target = find_targets(options.device)[0]
@@ -78,6 +79,7 @@ def main() -> None:
             network=networks[task.name] or None,
             programs=sample_size(task, options.programs),
             kernel_share=options.kernel_share,
+            whole_families=tuple(options.whole_families),
         )
         for task in missing_tasks(networks, dtypes, target.device, 1e9 * options.largest_gflop)
     ]
