@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -33,6 +33,7 @@ class Stage:
     limit_s: int
     command: str  # Python's arguments. {out} stands for the stage's folder
     rehearsal: str  # the arguments that follow those in a rehearsal
+    environment: dict[str, str] = field(default_factory=dict)
 
 
 # In order of value. The limits and their grace add up to under nine minutes.
@@ -61,6 +62,7 @@ STAGES = {
         50,
         "benchmarks/family.py --family wgmma_wide",
         "--device cpu --family dot --tasks linear-8x16x32 --programs 2",
+        {"COSTMODEL_UNPROVEN": "1"},
     ),
     "rate": Stage(
         "The rate of collection",
@@ -95,7 +97,12 @@ def run_stage(stage: Stage, folder: Path, rehearsal: bool) -> Outcome:
         start = time.perf_counter()
         with errors.open("w") as error_file:
             process = subprocess.Popen(
-                [sys.executable, "-u", *arguments], cwd=ROOT, stdout=output, stderr=error_file, start_new_session=True
+                [sys.executable, "-u", *arguments],
+                cwd=ROOT,
+                env=os.environ | stage.environment,
+                stdout=output,
+                stderr=error_file,
+                start_new_session=True,
             )
             verdict = _wait_for(process, limit_s)
         output.seek(0)
