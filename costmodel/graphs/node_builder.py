@@ -7,7 +7,7 @@ from typing import Any
 from costmodel.graphs.graph import Buffer, KernelNode, LibraryNode, View, axes_of, fresh_name, read_by, views_in
 from costmodel.tasks.affine import Affine, Index, plain
 from costmodel.tasks.formula import Constant, Load, Statement, Value
-from costmodel.tasks.parser import MAX_NUMBER
+from costmodel.tasks.limits import MAX_NUMBER
 
 Subscript = Index | Affine
 Reader = Callable[[Sequence[Subscript]], Value]  # gives a tensor's value at some subscripts

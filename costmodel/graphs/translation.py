@@ -8,7 +8,7 @@ from typing import Any
 from costmodel.graphs.graph import Buffer, Graph, LibraryNode, Node, View
 from costmodel.graphs.node_builder import NodeBuilder, NotCovered
 from costmodel.graphs.operators import OPERATORS
-from costmodel.tasks.parser import MAX_AXES
+from costmodel.tasks.limits import MAX_AXES
 
 _signature = cache(inspect.signature)
 

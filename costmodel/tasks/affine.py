@@ -1,4 +1,4 @@
-"""Indices, and whole-number sums of them."""
+"""Loop indices, and affine functions of them, such as the subscript `2*p + r - 1`."""
 
 import math
 from collections import defaultdict
@@ -12,6 +12,8 @@ class Index(NamedTuple):
 
 
 class Affine(NamedTuple):
+    """The sum of each index times its factor, plus a constant. The terms are sorted, so equal sums are equal."""
+
     terms: tuple[tuple[Index, int], ...] = ()
     constant: int = 0
 
@@ -20,11 +22,11 @@ class Affine(NamedTuple):
         factors: defaultdict[Index, int] = defaultdict(int)
         for index, factor in terms:
             factors[index] += factor
-        return cls(tuple(sorted(term for term in factors.items() if term[1])), constant)
+        return cls(tuple(sorted((index, factor) for index, factor in factors.items() if factor)), constant)
 
     @classmethod
     def total(cls, parts: Iterable[tuple["Affine", int]]) -> "Affine":
-        """Each part times its factor."""
+        """The sum of the parts, each times its scale."""
         parts = list(parts)
         terms = ((index, factor * scale) for part, scale in parts for index, factor in part.terms)
         return cls.of(terms, sum(part.constant * scale for part, scale in parts))
@@ -51,14 +53,17 @@ class Affine(NamedTuple):
         return Affine(self.terms, self.constant + by)
 
     def substituted(self, values: Mapping[Index, "Affine"]) -> "Affine":
-        return Affine.total((values.get(i) or plain(i), factor) for i, factor in self.terms).shifted(self.constant)
+        parts = ((values.get(index) or plain(index), factor) for index, factor in self.terms)
+        return Affine.total(parts).shifted(self.constant)
 
 
 def plain(index: Index) -> Affine:
+    """The index by itself."""
     return Affine(((index, 1),))
 
 
 def volume(indices: Iterable[Index]) -> int:
+    """How many points a loop nest over the indices has."""
     return math.prod(index.extent for index in indices)
 
 
@@ -77,10 +82,11 @@ def row_major(indices: Sequence[Index]) -> Affine:
 
 def unflattened(offset: Affine, shape: Sequence[int]) -> tuple[Affine, ...] | None:
     """The subscripts of an offset into a dense array. None if an index runs across two axes."""
-    terms, constant = [term for term in offset.terms if term[0].extent > 1], offset.constant
+    terms = {index: factor for index, factor in offset.terms if index.extent > 1}
+    constant = offset.constant
     subscripts = []
     for size, stride in zip(shape, dense_strides(shape), strict=True):
-        taken = [term for term in terms if size > 1 and term[1] % stride == 0]
-        subscripts.append(Affine.of(((index, factor // stride) for index, factor in taken), constant // stride))
-        terms, constant = [term for term in terms if term not in taken], constant % stride
+        on_axis = [index for index, factor in terms.items() if size > 1 and factor % stride == 0]
+        position, constant = divmod(constant, stride)
+        subscripts.append(Affine.of([(index, terms.pop(index) // stride) for index in on_axis], position))
     return tuple(subscripts) if not terms and all(map(Affine.within, subscripts, shape)) else None

@@ -8,39 +8,47 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
+from costmodel.tasks.dtypes import dtype_name
 from costmodel.tasks.errors import TaskError
-from costmodel.tasks.formula import Call, Formula, Load, Reduce, Shape, call
+from costmodel.tasks.formula import Call, Formula, Load, Reduce, Shape
 from costmodel.tasks.operators import Conv2d, Linear, Operator
 from costmodel.tasks.parser import parse
 from costmodel.tasks.printer import canonical, text_of
 
 PREFIX = "expression-"
-DTYPE_SPELLINGS = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
+DIGEST_CHARACTERS = 16
+
+NamedShapes = tuple[tuple[str, Shape], ...]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Expression(Operator):
-    spelt: Formula  # canonically
+    canonical_formula: Formula
     frozen_inputs: frozenset[int] = frozenset()
-    label: str = ""  # of a named operator
-    arrays: tuple[tuple[str, Shape], ...] = field(default=(), compare=False)  # the caller's names, then the output
+    label: str = ""  # the name of a named operator
+    arrays: NamedShapes = field(default=(), compare=False)  # the inputs and then the output, as the caller sees them
 
     @classmethod
-    def of(cls, formula: Formula, dtype: str | None, frozen: Iterable[int] = (), **others: Any) -> "Expression":
-        others.setdefault("arrays", (*formula.inputs, (formula.output.name, formula.output.shape)))
-        return cls(spelt=canonical(formula), dtype=dtype, frozen_inputs=frozenset(frozen), **others)
+    def of(
+        cls, formula: Formula, dtype: str | None, frozen: Iterable[int] = (), label: str = "", arrays: NamedShapes = ()
+    ) -> "Expression":
+        return cls(
+            canonical_formula=canonical(formula),
+            dtype=dtype,
+            frozen_inputs=frozenset(frozen),
+            label=label,
+            arrays=arrays or (*formula.inputs, (formula.output.name, formula.output.shape)),
+        )
 
     @cached_property
     def name(self) -> str:
-        return self.label or PREFIX + hashlib.sha256(self.definition.encode()).hexdigest()[:16]
+        return self.label or PREFIX + hashlib.sha256(self.definition.encode()).hexdigest()[:DIGEST_CHARACTERS]
 
     @cached_property
     def definition(self) -> str:
-        """As records store it: the arguments of `expression`, in JSON."""
-        frozen = [self.spelt.inputs[at][0] for at in sorted(self.frozen)]
-        return json.dumps({"text": text_of(self.spelt), "shapes": self.spelt.shapes, "frozen": frozen})
+        """The arguments of `expression` that give this task, in JSON. Records store it."""
+        frozen = [self.formula.inputs[position][0] for position in sorted(self.frozen)]
+        return json.dumps({"text": text_of(self.formula), "shapes": self.formula.shapes, "frozen": frozen})
 
     @property
     def recorded_sizes(self) -> str | None:
@@ -48,7 +56,7 @@ class Expression(Operator):
 
     @property
     def formula(self) -> Formula:
-        return self.spelt
+        return self.canonical_formula
 
     @property
     def frozen(self) -> frozenset[int]:
@@ -60,59 +68,77 @@ class Expression(Operator):
 
     @property
     def output_shape(self) -> Shape:
-        return self.arrays[-1][1]
+        _, shape = self.arrays[-1]
+        return shape
 
     def __repr__(self) -> str:
-        return f"<{self.name} in {self.dtype}: {text_of(self.spelt)}>"
+        return f"<{self.name} in {self.dtype}: {text_of(self.formula)}>"
 
 
 def expression(text: str, shapes: Mapping[str, Any], dtype: Any = None, *, frozen: Iterable[str] = ()) -> Operator:
-    """The task that computes the last statement of `text`, as in `Y[i,j] = relu(sum(X[i,k] * W[j,k]) + b[j])`.
+    """The task that computes the last statement of `text`. docs/expressions.md describes the language.
 
-    Its kernel takes the inputs in the order of `shapes`. `frozen` names those that stay the same from call to call,
-    such as weights: work on them alone is not timed, and `kernel.freeze` does it once.
+    Args:
+        text: Statements, separated by `;` or new lines.
+        shapes: Each input's shape. The kernel takes the inputs in this order.
+        dtype: Of all inputs and the output. Without one the task takes the device's when it is tuned.
+        frozen: The inputs that stay the same from call to call, such as weights. Work on them alone is not timed, and
+            `kernel.freeze` does it once.
+
+    Example:
+        >>> shapes = {"X": (8, 64), "W": (32, 64), "b": (32,)}
+        >>> expression("Y[i,j] = relu(sum(X[i,k] * W[j,k]) + b[j])", shapes).output_shape
+        (8, 32)
     """
     formula = parse(text, shapes)
-    names, chosen = [name for name, _ in formula.inputs], [frozen] if isinstance(frozen, str) else list(frozen)
-    if unknown := [name for name in chosen if name not in names]:
-        raise TaskError(f"frozen has {unknown[0]!r}, but the inputs are {', '.join(names)}")
-    return formula_task(formula, dtype_name(dtype), map(names.index, chosen))
+    input_names = [name for name, _ in formula.inputs]
+    frozen_names = [frozen] if isinstance(frozen, str) else list(frozen)
+    for name in frozen_names:
+        if name not in input_names:
+            raise TaskError(f"frozen has {name!r}, but the inputs are {', '.join(input_names)}")
+    return formula_task(formula, dtype_name(dtype), map(input_names.index, frozen_names))
 
 
 def formula_task(formula: Formula, dtype: str | None, frozen: Iterable[int] = ()) -> Operator:
-    """A plain product or convolution is that operator, and so shares its records and kept results."""
+    """The task of a formula. A plain GEMM or convolution is that operator, and so shares its records and results."""
     task = Expression.of(formula, dtype, frozen)
     if not task.frozen and len(formula.statements) == 1 and len(formula.inputs) == 2:
-        with suppress(TaskError):
-            return next((product for product in _products(task) if _terms(product) & _terms(task)), task)
+        with suppress(TaskError):  # the sizes are those of no convolution
+            for operator in _possible_operators(task):
+                if _is_same_contraction(operator.formula, task.formula):
+                    return operator
     return task
 
 
-def dtype_name(dtype: Any) -> str | None:
-    """Takes a name, or a NumPy or torch dtype."""
-    if dtype is None:
-        return None
-    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).strip().lower().removeprefix("torch.")
-    return DTYPE_SPELLINGS.get(name, name)
+def _possible_operators(task: Expression) -> Iterator[Operator]:
+    """The `linear` or `conv2d` that the task could be, going by its shapes."""
+    x_shape, w_shape = task.input_shapes.values()
+    output = task.formula.output
+    if len(x_shape) == len(w_shape) == 2:
+        yield Linear(m=x_shape[0], n=w_shape[0], k=x_shape[1], dtype=task.dtype)
+    if len(x_shape) == len(w_shape) == len(output.shape) == 4 and isinstance(output.value, Reduce):
+        batch, height, width, channels = x_shape
+        for factor in output.value.body.operands:
+            if isinstance(factor, Load) and factor.tensor == "x0":
+                image_row = factor.subscripts[1]
+                yield Conv2d(
+                    batch=batch,
+                    height=height,
+                    width=width,
+                    channels=channels,
+                    outputs=w_shape[0],
+                    filter=w_shape[1],
+                    stride=image_row.factor(output.indices[1]),
+                    padding=-image_row.constant,
+                    dtype=task.dtype,
+                )
 
 
-def _products(task: Expression) -> Iterator[Operator]:
-    """The one that it could be, going by its shapes."""
-    (x, w), value = task.input_shapes.values(), task.formula.output.value
-    if len(x) == len(w) == 2:
-        yield Linear(m=x[0], n=w[0], k=x[1], dtype=task.dtype)
-    if len(x) == len(w) == 4 and len(task.output_shape) == 4 and isinstance(value, Reduce):
-        for image in (part for part in value.body.operands if isinstance(part, Load) and part.tensor == "x0"):
-            top = image.subscripts[1]
-            sizes = dict(zip(("batch", "height", "width", "channels"), x, strict=True), outputs=w[0], filter=w[1])
-            yield Conv2d(
-                **sizes, stride=top.factor(task.formula.output.indices[1]), padding=-top.constant, dtype=task.dtype
-            )
-
-
-def _terms(task: Operator) -> set[object]:
-    """Its sum, with the factors in either order."""
-    match task.formula.output.value:
-        case Reduce("sum", indices, Call("mul", (a, b))):
-            return {(task.formula.inputs, task.output_shape, indices, call("mul", *pair)) for pair in ((a, b), (b, a))}
-    return set()
+def _is_same_contraction(a: Formula, b: Formula) -> bool:
+    """Whether both are one sum of the same two factors, in either order."""
+    if a.inputs != b.inputs or a.output.shape != b.output.shape:
+        return False
+    match a.output.value, b.output.value:
+        case Reduce("sum", a_indices, Call("mul", a_factors)), Reduce("sum", b_indices, Call("mul", b_factors)):
+            return a_indices == b_indices and set(a_factors) == set(b_factors)
+    return False

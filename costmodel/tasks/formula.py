@@ -28,6 +28,8 @@ class Interned(type):
 
 @dataclass(frozen=True, eq=False)
 class Value(metaclass=Interned):
+    """A node of a statement's right side: a number for each point of its indices."""
+
     @property
     def operands(self) -> tuple["Value", ...]:
         return ()
@@ -37,18 +39,20 @@ class Value(metaclass=Interned):
         return ()
 
     def rebuilt(self, operands: tuple["Value", ...], affines: tuple[Affine, ...]) -> "Value":
+        """The same kind of node with other operands and affines."""
         return self
 
     @cached_property
     def free(self) -> frozenset[Index]:
         """The indices that it varies with."""
-        used = frozenset[Index]().union(*(o.free for o in self.operands), *(a.indices for a in self.affines))
-        return used - set(self.indices) if isinstance(self, Reduce) else used
+        of_operands = (operand.free for operand in self.operands)
+        of_affines = (affine.indices for affine in self.affines)
+        return frozenset[Index]().union(*of_operands, *of_affines)
 
     @cached_property
     def depth(self) -> int:
         """How deeply reductions nest in it."""
-        return max((operand.depth for operand in self.operands), default=0) + isinstance(self, Reduce)
+        return max((operand.depth for operand in self.operands), default=0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
@@ -75,7 +79,7 @@ class Position(Value):
 
 @dataclass(frozen=True, eq=False)
 class Load(Value):
-    """In a formula its subscripts may leave the tensor. In a stage a `Guard` keeps them inside."""
+    """Reads a tensor. In a formula its subscripts may leave the tensor; in a stage a `Guard` keeps them inside."""
 
     tensor: str
     subscripts: tuple[Affine, ...]
@@ -114,6 +118,14 @@ class Reduce(Value):
     def rebuilt(self, operands: tuple[Value, ...], affines: tuple[Affine, ...]) -> Value:
         return Reduce(self.kind, self.indices, *operands)
 
+    @cached_property
+    def free(self) -> frozenset[Index]:
+        return self.body.free - set(self.indices)
+
+    @cached_property
+    def depth(self) -> int:
+        return self.body.depth + 1
+
 
 @dataclass(frozen=True, eq=False)
 class Guard(Value):
@@ -132,7 +144,8 @@ class Guard(Value):
         return tuple(where for where, _ in self.bounds)
 
     def rebuilt(self, operands: tuple[Value, ...], affines: tuple[Affine, ...]) -> Value:
-        return Guard(tuple(zip(affines, (size for _, size in self.bounds), strict=True)), operands[0], self.fill)
+        sizes = [size for _, size in self.bounds]
+        return Guard(tuple(zip(affines, sizes, strict=True)), operands[0], self.fill)
 
 
 @dataclass(frozen=True)
@@ -168,21 +181,23 @@ class Formula:
         return dict(self.inputs) | {statement.name: statement.shape for statement in self.statements}
 
     def without_unused(self) -> "Formula":
-        """It keeps its inputs."""
-        needed, kept = {self.output.name}, []
+        """Drops the statements that the output does not depend on. All inputs stay."""
+        needed = {self.output.name}
+        used = []
         for statement in reversed(self.statements):
             if statement.name in needed:
-                kept.append(statement)
+                used.append(statement)
                 needed.update(statement.reads)
-        return Formula(self.inputs, tuple(reversed(kept)))
+        return Formula(self.inputs, tuple(reversed(used)))
 
 
 def call(function: str, *arguments: Value | float) -> Value:
-    return Call(function, tuple(a if isinstance(a, Value) else Constant(float(a)) for a in arguments))
+    operands = (argument if isinstance(argument, Value) else Constant(float(argument)) for argument in arguments)
+    return Call(function, tuple(operands))
 
 
 def walk(*roots: Value, enter: Callable[[Value], bool] = lambda value: True) -> Iterator[Value]:
-    """Each distinct part once, after its operands."""
+    """Yields each distinct part once, after its operands. It skips the operands of a part that `enter` refuses."""
     seen: set[Value] = set()
 
     def visit(value: Value) -> Iterator[Value]:
@@ -197,7 +212,7 @@ def walk(*roots: Value, enter: Callable[[Value], bool] = lambda value: True) -> 
 
 
 def rewritten(root: Value, change: Callable[[Value], Value]) -> Value:
-    """`change` sees each part once, with its operands already changed."""
+    """Rewrites a value from its leaves up. `change` sees each part once, with its operands already changed."""
     done: dict[Value, Value] = {}
     for value in walk(root):
         done[value] = change(value.rebuilt(tuple(done[operand] for operand in value.operands), value.affines))
@@ -212,7 +227,7 @@ def substituted(root: Value, values: Mapping[Index, Affine]) -> Value:
         if value.free.isdisjoint(values):
             return value
         if isinstance(value, Reduce) and not values.keys().isdisjoint(value.indices):
-            return substituted(value, {i: new for i, new in values.items() if i not in value.indices})
+            return substituted(value, {index: new for index, new in values.items() if index not in value.indices})
         if value not in done:
             affines = tuple(affine.substituted(values) for affine in value.affines)
             done[value] = value.rebuilt(tuple(map(visit, value.operands)), affines)
@@ -227,11 +242,12 @@ def overhangs(load: Load, shape: Shape) -> tuple[Bound, ...]:
 
 
 def own_loads(body: Value) -> list[Load]:
-    """Those of a reduction's body that are in no other reduction."""
+    """The loads of a reduction's body that are in no further reduction."""
     return [part for part in walk(body, enter=lambda value: not isinstance(value, Reduce)) if isinstance(part, Load)]
 
 
 def factors(value: Value) -> Iterator[Value]:
+    """The factors of nested multiplications. Any other value is its own one factor."""
     if isinstance(value, Call) and value.function == "mul":
         for operand in value.operands:
             yield from factors(operand)

@@ -11,7 +11,7 @@ class Function(NamedTuple):
     arity: int
     meaning: Callable[..., Any]
     instructions: int = 1  # roughly, for each vector
-    positive: int | None = None  # the argument whose test data must stay above 0
+    positive: int | None = None  # the position of the argument whose check data must stay above 0
 
 
 class Reduction(NamedTuple):
@@ -32,7 +32,8 @@ def _comparison(test: np.ufunc) -> Function:
     return Function(2, lambda a, b: test(a, b).astype(np.result_type(a, b)), 2)
 
 
-_sigmoid, _normal_share = _special("expit"), _special("ndtr")
+_sigmoid = _special("expit")
+_normal_cdf = _special("ndtr")
 
 FUNCTIONS = {
     "add": Function(2, np.add),
@@ -61,7 +62,7 @@ FUNCTIONS = {
     "sigmoid": Function(1, _sigmoid, 22),
     "relu": Function(1, lambda x: np.maximum(x, 0)),
     "silu": Function(1, lambda x: x * _sigmoid(x), 22),
-    "gelu": Function(1, lambda x: x * _normal_share(x), 24),
+    "gelu": Function(1, lambda x: x * _normal_cdf(x), 24),
     "gelu_tanh": Function(1, lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)), 26),
 }
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}

@@ -1,7 +1,7 @@
 """The named operators, each an expression whose sizes its name gives."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.formula import Shape
@@ -9,73 +9,87 @@ from costmodel.tasks.formula import Shape
 NORM_EPSILON = 1e-5
 
 
-class Definition(NamedTuple):
-    text: str
-    inputs: dict[str, Shape]
+@dataclass(frozen=True)
+class Definition:
+    text: str  # it sets `y`
+    inputs: Mapping[str, Shape]
     output: Shape
-    divided: dict[str, Shape] = {}  # noqa: RUF012  the shapes that the text sees, where it divides an axis
+    divided: Mapping[str, Shape] = field(default_factory=dict)  # the shapes that the text sees, if it divides an axis
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True)
+class Window:
+    """A square filter. In an expression, p and q are the output's row and column, and r and s the filter's."""
+
     size: int
     stride: int
     padding: int
     dilation: int = 1
 
+    @property
     def subscripts(self) -> str:
-        return ",".join(f"{self.stride}*{at}+{self.dilation}*{tap}-{self.padding}" for at, tap in ("pr", "qs"))
+        row = f"{self.stride}*p+{self.dilation}*r-{self.padding}"
+        column = f"{self.stride}*q+{self.dilation}*s-{self.padding}"
+        return f"{row},{column}"
 
-    def taps(self) -> str:
+    @property
+    def extents(self) -> str:
         return f"r={self.size}, s={self.size}"
 
-    def outputs(self, *sides: int) -> Shape:
+    def output_pixels(self, image: Shape) -> Shape:
+        """The batch, rows and columns of the output for an NHWC image."""
+        batch, height, width, _ = image
         span = self.dilation * (self.size - 1) + 1
-        if span > min(sides) + 2 * self.padding:
+        if span > min(height, width) + 2 * self.padding:
             raise TaskError("the filter is larger than the padded image")
-        return tuple((side + 2 * self.padding - span) // self.stride + 1 for side in sides)
+        return batch, *((side + 2 * self.padding - span) // self.stride + 1 for side in (height, width))
 
 
 def matmul(m: int, n: int, k: int, layout: str = "nn", batch: int | None = None) -> Definition:
     """A `t` in the layout means that the operand is stored transposed."""
-    lead, b = ((), "") if batch is None else ((batch,), "b,")
-    (x, x_shape), (w, w_shape) = (
-        (axes[::-1], shape[::-1]) if stored == "t" else (axes, shape)
-        for stored, axes, shape in zip(layout, ("i,k", "k,j"), ((m, k), (k, n)), strict=True)
-    )
-    return Definition(
-        f"y[{b}i,j] = sum(x[{b}{x}] * w[{b}{w}])", {"x": lead + x_shape, "w": lead + w_shape}, (*lead, m, n)
-    )
+    x_axes, x_shape = ("k,i", (k, m)) if layout[0] == "t" else ("i,k", (m, k))
+    w_axes, w_shape = ("j,k", (n, k)) if layout[1] == "t" else ("k,j", (k, n))
+    if batch is None:
+        return Definition(f"y[i,j] = sum(x[{x_axes}] * w[{w_axes}])", {"x": x_shape, "w": w_shape}, (m, n))
+    text = f"y[b,i,j] = sum(x[b,{x_axes}] * w[b,{w_axes}])"
+    return Definition(text, {"x": (batch, *x_shape), "w": (batch, *w_shape)}, (batch, m, n))
+
+
+def linear(m: int, n: int, k: int) -> Definition:
+    return matmul(m, n, k, layout="nt")
 
 
 def conv2d(image: Shape, outputs: int, window: Window, groups: int = 1) -> Definition:
-    batch, height, width, channels = image
+    channels = image[3]
     if channels % groups or outputs % groups:
         raise TaskError(f"{groups} groups must divide both the {channels} channels and the {outputs} outputs")
-    pixels, taps = (batch, *window.outputs(height, width)), (window.size, window.size, channels // groups)
-    inputs = {"x": image, "w": (outputs, *taps)}
+    pixels = window.output_pixels(image)
+    filter_shape = (window.size, window.size, channels // groups)
+    inputs = {"x": image, "w": (outputs, *filter_shape)}
     if groups == 1:
-        text = f"y[b,p,q,o] = sum(x[b,{window.subscripts()},c] * w[o,r,s,c], {window.taps()})"
+        text = f"y[b,p,q,o] = sum(x[b,{window.subscripts},c] * w[o,r,s,c], {window.extents})"
         return Definition(text, inputs, (*pixels, outputs))
-    split = groups, outputs // groups
-    text = f"y[b,p,q,g,o] = sum(x[b,{window.subscripts()},g,c] * w[g,o,r,s,c], {window.taps()})"
-    divided = {"x": (*image[:3], groups, taps[2]), "w": (*split, *taps), "y": (*pixels, *split)}
+    text = f"y[b,p,q,g,o] = sum(x[b,{window.subscripts},g,c] * w[g,o,r,s,c], {window.extents})"
+    divided = {
+        "x": (*image[:3], groups, channels // groups),
+        "w": (groups, outputs // groups, *filter_shape),
+        "y": (*pixels, groups, outputs // groups),
+    }
     return Definition(text, inputs, (*pixels, outputs), divided)
 
 
 def depthwise(image: Shape, window: Window) -> Definition:
-    text = f"y[b,p,q,c] = sum(x[b,{window.subscripts()},c] * w[r,s,c], {window.taps()})"
-    inputs = {"x": image, "w": (window.size, window.size, image[3])}
-    return Definition(text, inputs, (image[0], *window.outputs(*image[1:3]), image[3]))
+    channels = image[3]
+    text = f"y[b,p,q,c] = sum(x[b,{window.subscripts},c] * w[r,s,c], {window.extents})"
+    inputs = {"x": image, "w": (window.size, window.size, channels)}
+    return Definition(text, inputs, (*window.output_pixels(image), channels))
 
 
-def pool(reduction: str) -> Callable[[Shape, Window], Definition]:
-    def define(image: Shape, window: Window) -> Definition:
-        if 2 * window.padding > window.size:
-            raise TaskError("the padding may be at most half the window")
-        text = f"y[b,p,q,c] = {reduction}(x[b,{window.subscripts()},c], {window.taps()})"
-        return Definition(text, {"x": image}, (image[0], *window.outputs(*image[1:3]), image[3]))
-
-    return define
+def pool(reduction: str, image: Shape, window: Window) -> Definition:
+    if 2 * window.padding > window.size:
+        raise TaskError("the padding may be at most half the window")
+    text = f"y[b,p,q,c] = {reduction}(x[b,{window.subscripts},c], {window.extents})"
+    return Definition(text, {"x": image}, (*window.output_pixels(image), image[3]))
 
 
 def softmax(m: int, n: int) -> Definition:
@@ -94,18 +108,21 @@ def rms_norm(m: int, n: int) -> Definition:
 
 
 def gated_mlp(m: int, n: int, k: int) -> Definition:
-    """Of `m` rows, each `n` wide, through `k` hidden values."""
+    """A SwiGLU block of `m` rows, each `n` wide, with `k` hidden values."""
     text = "h[i,j] = silu(sum(x[i,k] * gate[j,k])) * sum(x[i,k] * up[j,k]); y[i,j] = sum(h[i,k] * down[j,k])"
     return Definition(text, {"x": (m, n), "gate": (k, n), "up": (k, n), "down": (n, k)}, (m, n))
 
 
 def attention(batch: int, heads: int, queries: int, keys: int, depth: int, causal: bool = False) -> Definition:
     score = f"sum(q[b,h,i,d] * k[b,h,j,d]) * {depth**-0.5!r}"
+    if causal:
+        score = f"where(j <= i, {score}, -inf)"
     text = f"""
-        s[b,h,i,j] = {f"where(j <= i, {score}, -inf)" if causal else score}
+        s[b,h,i,j] = {score}
         e[b,h,i,j] = exp(s[b,h,i,j] - max(s[b,h,i,t]))
         p[b,h,i,j] = e[b,h,i,j] / sum(e[b,h,i,t])
         y[b,h,i,d] = sum(p[b,h,i,j] * v[b,h,j,d])
     """
-    output, cached = (batch, heads, queries, depth), (batch, heads, keys, depth)
-    return Definition(text, {"q": output, "k": cached, "v": cached}, output)
+    query_shape = (batch, heads, queries, depth)
+    key_shape = (batch, heads, keys, depth)
+    return Definition(text, {"q": query_shape, "k": key_shape, "v": key_shape}, query_shape)

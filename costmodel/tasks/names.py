@@ -3,56 +3,78 @@
 import json
 import re
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from costmodel.tasks import library
+from costmodel.tasks.dtypes import dtype_name
 from costmodel.tasks.errors import TaskError
-from costmodel.tasks.expressions import PREFIX, Expression, dtype_name, expression
+from costmodel.tasks.expressions import PREFIX, Expression, expression
 from costmodel.tasks.library import Definition, Window
-from costmodel.tasks.operators import Conv2d, Linear, Operator
-from costmodel.tasks.parser import MAX_SIZE, parse
+from costmodel.tasks.operators import Conv2d, Linear, Operator, require_size
+from costmodel.tasks.parser import parse
 
-FROZEN = "-frozen"
+FROZEN_SUFFIX = "-frozen"
+# What comes before each field of a name. Before any other comes an `x`.
+FIELD_PREFIXES = {
+    "batch": "-b",
+    "heads": "-h",
+    "outputs": "-o",
+    "filter": "-f",
+    "stride": "s",
+    "padding": "p",
+    "dilation": "d",
+    "groups": "g",
+    "m": "-",
+    "height": "-",
+    "queries": "-",
+    "layout": "-",
+    "causal": "-",
+}
+
+Fields = dict[str, Any]  # the sizes and words that a name gives, in its order
 
 
 def _sizes(*names: str) -> str:
     return "x".join(f"(?P<{name}>[0-9]{{1,20}})" for name in names)
 
 
-def _option(letter: str, name: str) -> str:
-    return f"(?:-?{letter}{_sizes(name)})?"
+def _option(name: str) -> str:
+    return f"(?:-?{FIELD_PREFIXES[name]}{_sizes(name)})?"
 
 
-MNK, BATCH, LAYOUT = _sizes("m", "n", "k"), f"b{_sizes('batch')}", "(?:-(?P<layout>[nt]{2}))?"
+MN = _sizes("m", "n")
+MNK = _sizes("m", "n", "k")
+BATCH = f"b{_sizes('batch')}"
+LAYOUT = "(?:-(?P<layout>[nt]{2}))?"
 IMAGE = f"{BATCH}-{_sizes('height', 'width', 'channels')}"
-WINDOW = f"f{_sizes('filter')}s{_sizes('stride')}{_option('p', 'padding')}"
-DILATED = WINDOW + _option("d", "dilation")
+WINDOW = f"f{_sizes('filter')}s{_sizes('stride')}{_option('padding')}"
+DILATED_WINDOW = WINDOW + _option("dilation")
 
 
-class Form(NamedTuple):
+class NameForm(NamedTuple):
     usage: str
     pattern: str
     define: Callable[..., Definition]
 
 
 FORMS = {
-    "linear": Form("MxNxK", MNK, lambda **sizes: library.matmul(**sizes, layout="nt")),
-    "matmul": Form("MxNxK[-nt|-tn|-tt]", MNK + LAYOUT, library.matmul),
-    "bmm": Form("bB-MxNxK[-nt|-tn|-tt]", f"{BATCH}-{MNK}{LAYOUT}", library.matmul),
-    "conv2d": Form(
+    "linear": NameForm("MxNxK", MNK, library.linear),
+    "matmul": NameForm("MxNxK[-nt|-tn|-tt]", MNK + LAYOUT, library.matmul),
+    "bmm": NameForm("bB-MxNxK[-nt|-tn|-tt]", f"{BATCH}-{MNK}{LAYOUT}", library.matmul),
+    "conv2d": NameForm(
         "bB-HxWxC-oO-fFsS[pP][dD][gG]",
-        f"{IMAGE}-o{_sizes('outputs')}-{DILATED}{_option('g', 'groups')}",
+        f"{IMAGE}-o{_sizes('outputs')}-{DILATED_WINDOW}{_option('groups')}",
         library.conv2d,
     ),
-    "depthwise": Form("bB-HxWxC-fFsS[pP][dD]", f"{IMAGE}-{DILATED}", library.depthwise),
-    "maxpool": Form("bB-HxWxC-fFsS[pP]", f"{IMAGE}-{WINDOW}", library.pool("max")),
-    "avgpool": Form("bB-HxWxC-fFsS[pP]", f"{IMAGE}-{WINDOW}", library.pool("mean")),
-    "softmax": Form("MxN", _sizes("m", "n"), library.softmax),
-    "layernorm": Form("MxN", _sizes("m", "n"), library.layer_norm),
-    "rmsnorm": Form("MxN", _sizes("m", "n"), library.rms_norm),
-    "gatedmlp": Form("MxDxH", MNK, library.gated_mlp),
-    "attention": Form(
+    "depthwise": NameForm("bB-HxWxC-fFsS[pP][dD]", f"{IMAGE}-{DILATED_WINDOW}", library.depthwise),
+    "maxpool": NameForm("bB-HxWxC-fFsS[pP]", f"{IMAGE}-{WINDOW}", partial(library.pool, "max")),
+    "avgpool": NameForm("bB-HxWxC-fFsS[pP]", f"{IMAGE}-{WINDOW}", partial(library.pool, "mean")),
+    "softmax": NameForm("MxN", MN, library.softmax),
+    "layernorm": NameForm("MxN", MN, library.layer_norm),
+    "rmsnorm": NameForm("MxN", MN, library.rms_norm),
+    "gatedmlp": NameForm("MxDxH", MNK, library.gated_mlp),
+    "attention": NameForm(
         "bB-hH-QxKxD[-causal]",
         f"{BATCH}-h{_sizes('heads')}-{_sizes('queries', 'keys', 'depth')}(?:-(?P<causal>causal))?",
         library.attention,
@@ -61,9 +83,16 @@ FORMS = {
 
 
 def task(name: str, dtype: Any = None) -> Operator:
-    """The operator of that name, such as `linear-MxNxK`, `conv2d-bB-HxWxC-oO-fFsS` or `softmax-MxN`.
+    """The operator of that name.
 
-    Without a dtype it takes the device's when it is tuned: float16 on a GPU, float32 on a CPU.
+    Args:
+        name: Such as `linear-MxNxK`, `conv2d-bB-HxWxC-oO-fFsS` or `softmax-MxN`. docs/tuning.md lists the forms.
+        dtype: A name, or a NumPy or torch dtype. Without one the task takes the device's when it is tuned: float16 on
+            a GPU, float32 on a CPU.
+
+    Example:
+        >>> task("linear-128x768x3072", "bf16").output_shape
+        (128, 768)
     """
     return _task(str(name).strip().lower(), dtype_name(dtype))
 
@@ -73,68 +102,85 @@ def is_operator_name(name: str) -> bool:
 
 
 def recorded_expression(name: str, dtype: str | None, sizes: object) -> Operator | None:
-    """The task of a record whose `sizes` hold an expression."""
-    definition = json.loads(sizes) if name.startswith(PREFIX) and isinstance(sizes, str) else {}
+    """The task of a record whose `sizes` hold an expression. None for any other record."""
+    if not name.startswith(PREFIX) or not isinstance(sizes, str):
+        return None
+    definition = json.loads(sizes)
     return expression(dtype=dtype, **definition) if definition.keys() == {"text", "shapes", "frozen"} else None
 
 
 def _match(name: str) -> re.Match[str] | None:
-    kind, _, rest = name.removesuffix(FROZEN).partition("-")
+    kind, _, rest = name.removesuffix(FROZEN_SUFFIX).partition("-")
     return re.fullmatch(FORMS[kind].pattern, rest) if kind in FORMS else None
 
 
 @lru_cache(maxsize=4096)
 def _task(name: str, dtype: str | None) -> Operator:
-    kind, frozen = name.partition("-")[0], name.endswith(FROZEN)
-    if (match := _match(name)) is None:
+    kind = name.partition("-")[0]
+    match = _match(name)
+    if match is None:
         raise TaskError(f"{name[:80]!r} is not a task name; {_advice(kind)}")
-    sizes: dict[str, Any] = {k: int(v) if v.isdecimal() else v for k, v in match.groupdict().items() if v}
-    for size, value in sizes.items():
-        if isinstance(value, int) and not (least := int(size != "padding")) <= value <= MAX_SIZE:
-            raise TaskError(f"{name}: {size} is {value}, but must be from {least} to {MAX_SIZE:,}")
-    if (kind, sizes.get("layout")) == ("matmul", "nt"):
-        return _task(f"linear-{sizes['m']}x{sizes['n']}x{sizes['k']}{FROZEN * frozen}", dtype)
-    usual = {"layout": "nn", "dilation": 1, "groups": 1}
-    if "filter" in sizes:
-        usual["padding"] = sizes.get("dilation", 1) * (sizes["filter"] // 2)
-    sizes = {size: value for size, value in sizes.items() if usual.get(size) != value}
+    fields = _fields(name, match)
+    if kind == "matmul" and fields.get("layout") == "nt":
+        kind = "linear"
+        del fields["layout"]
+    frozen = name.endswith(FROZEN_SUFFIX)
     if kind == "linear" and not frozen:
-        return Linear(dtype=dtype, **sizes)
-    if kind == "conv2d" and not frozen and sizes.keys().isdisjoint(("dilation", "groups")):
-        return Conv2d(dtype=dtype, **{"padding": usual["padding"], **sizes})
-    label = _spelt(kind, sizes) + FROZEN * frozen
-    if "filter" in sizes:
-        image = tuple(sizes.pop(size) for size in ("batch", "height", "width", "channels"))
-        window = Window(
-            sizes.pop("filter"), sizes.pop("stride"), sizes.pop("padding", usual["padding"]), sizes.pop("dilation", 1)
-        )
-        sizes |= {"image": image, "window": window}
+        return Linear(dtype=dtype, **fields)
+    if kind == "conv2d" and not frozen and "dilation" not in fields and "groups" not in fields:
+        return Conv2d(dtype=dtype, **{"padding": _default_padding(fields), **fields})
+    return _library_task(kind, fields, dtype, frozen)
+
+
+def _fields(name: str, match: re.Match[str]) -> Fields:
+    """Leaves out the options that have their default value, so that a task has one name."""
+    fields: Fields = {}
+    for field, text in match.groupdict().items():
+        if text and text.isdecimal():
+            fields[field] = int(text)
+            require_size(name, field, fields[field])
+        elif text:
+            fields[field] = text
+    defaults = {"layout": "nn", "dilation": 1, "groups": 1}
+    if "filter" in fields:
+        defaults["padding"] = _default_padding(fields)
+    return {field: value for field, value in fields.items() if defaults.get(field) != value}
+
+
+def _default_padding(fields: Fields) -> int:
+    """The padding that keeps the image's size at a stride of 1."""
+    return fields.get("dilation", 1) * (fields["filter"] // 2)
+
+
+def _library_task(kind: str, fields: Fields, dtype: str | None, frozen: bool) -> Expression:
+    label = kind + "".join(f"{FIELD_PREFIXES.get(field, 'x')}{value}" for field, value in fields.items())
+    if frozen:
+        label += FROZEN_SUFFIX
     try:
-        text, inputs, output, divided = FORMS[kind].define(**sizes)
-        formula = parse(text, {**inputs, "y": output, **divided})
+        definition = FORMS[kind].define(**_arguments(fields))
+        formula = parse(definition.text, {**definition.inputs, "y": definition.output, **definition.divided})
     except TaskError as error:
         raise TaskError(f"{label}: {error}") from None
-    if frozen and len(inputs) == 1:
+    weights = range(1, len(definition.inputs))
+    if frozen and not weights:
         raise TaskError(f"{label}: {kind} has no weights to freeze")
-    return Expression.of(
-        formula, dtype, range(1, len(inputs) * frozen), label=label, arrays=(*inputs.items(), ("y", output))
+    arrays = (*definition.inputs.items(), ("y", definition.output))
+    return Expression.of(formula, dtype, weights if frozen else (), label=label, arrays=arrays)
+
+
+def _arguments(fields: Fields) -> Fields:
+    """The library takes an image and a window in place of their fields."""
+    if "filter" not in fields:
+        return fields
+    others = dict(fields)
+    image = tuple(others.pop(field) for field in ("batch", "height", "width", "channels"))
+    window = Window(
+        size=others.pop("filter"),
+        stride=others.pop("stride"),
+        padding=others.pop("padding", _default_padding(fields)),
+        dilation=others.pop("dilation", 1),
     )
-
-
-def _spelt(kind: str, sizes: dict[str, Any]) -> str:
-    """Without leading zeros, or options that have their usual value."""
-    before = {
-        "batch": "-b",
-        "heads": "-h",
-        "outputs": "-o",
-        "filter": "-f",
-        "stride": "s",
-        "padding": "p",
-        "dilation": "d",
-        "groups": "g",
-    }
-    before |= dict.fromkeys(("m", "height", "queries", "layout", "causal"), "-")
-    return kind + "".join(f"{before.get(size, 'x')}{value}" for size, value in sizes.items())
+    return {"image": image, "window": window, **others}
 
 
 def _advice(kind: str) -> str:

@@ -5,22 +5,43 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from costmodel.tasks import library
 from costmodel.tasks.affine import volume
+from costmodel.tasks.dtypes import DTYPES, OPERATOR_DTYPES
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.formula import Formula, Reduce, Shape, walk
-from costmodel.tasks.parser import MAX_SIZE, parse
+from costmodel.tasks.limits import MAX_SIZE
+from costmodel.tasks.parser import parse
 from costmodel.tasks.printer import canonical
 from costmodel.tasks.reference import evaluate
 
-ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+
+class Work(NamedTuple):
+    """The size of a statement or a reduction, as if it were a GEMM."""
+
+    rows: int
+    columns: int
+    terms: int
+
+    @property
+    def flops(self) -> int:
+        """Two for each term of a reduction, and one for each value of any other statement."""
+        values = self.rows * self.columns
+        return 2 * values * self.terms if self.terms > 1 else values
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task(ABC):
+    """What is tuned: a computation at certain sizes."""
+
+    is_runnable: ClassVar[bool] = False  # whether its programs can be built, and not only replayed from records
+    is_operator: ClassVar[bool] = False  # whether it has a formula, from which costmodel generates its kernels
+    is_gemm: ClassVar[bool] = False  # whether it is a `linear` or a `conv2d`
+
     dtype: str | None = None  # None until a device decides
 
     @property
@@ -30,7 +51,7 @@ class Task(ABC):
     @property
     @abstractmethod
     def extents(self) -> tuple[int, ...]:
-        """The sizes by which tasks are near or far."""
+        """The sizes by which the distance between two tasks is measured."""
 
     @property
     def recorded_sizes(self) -> str | None:
@@ -68,19 +89,22 @@ class RecordedTask(Task):
 class Operator(Task):
     """A task that has a formula, from which its kernels are generated."""
 
+    is_runnable = True
+    is_operator = True
+
     def __post_init__(self) -> None:
-        if self.dtype is not None and self.dtype not in ITEM_BYTES:
-            raise TaskError(f"dtype {self.dtype!r} is not supported; use one of {', '.join(ITEM_BYTES)}")
+        if self.dtype is not None and self.dtype not in OPERATOR_DTYPES:
+            raise TaskError(f"dtype {self.dtype!r} is not supported; use one of {', '.join(OPERATOR_DTYPES)}")
 
     @property
     @abstractmethod
     def formula(self) -> Formula:
-        """In its canonical spelling."""
+        """What it computes, in the canonical spelling."""
 
     @property
     @abstractmethod
     def input_shapes(self) -> dict[str, Shape]:
-        """As the caller sees them. The formula may divide an axis further."""
+        """The inputs' names and shapes as the caller sees them. The formula may divide an axis further."""
 
     @property
     def output_shape(self) -> Shape:
@@ -97,20 +121,22 @@ class Operator(Task):
         return evaluate(self.formula, shaped).reshape(self.output_shape)
 
     @cached_property
-    def work(self) -> list[tuple[int, int, int]]:
-        """The rows, columns and terms of each statement and each reduction."""
+    def work(self) -> list[Work]:
+        """The size of each reduction, and of each statement that has none."""
         work = []
         for statement in self.formula.statements:
             reductions = [part for part in walk(statement.value) if isinstance(part, Reduce)]
-            for free, terms in [(r.free, volume(r.indices)) for r in reductions] or [(frozenset(statement.indices), 1)]:
-                columns = next((index.extent for index in reversed(statement.indices) if index in free), 1)
-                work.append((volume(free) // columns, columns, terms))
+            parts = [(reduction.free, volume(reduction.indices)) for reduction in reductions]
+            for outputs, terms in parts or [(frozenset(statement.indices), 1)]:
+                columns = next((index.extent for index in reversed(statement.indices) if index in outputs), 1)
+                work.append(Work(volume(outputs) // columns, columns, terms))
         return work
 
     @property
     def mnk(self) -> tuple[int, int, int]:
-        """Of its largest part."""
-        return max(self.work, key=math.prod)
+        """The rows, columns and terms of its largest part."""
+        rows, columns, terms = max(self.work, key=math.prod)
+        return rows, columns, terms
 
     @property
     def extents(self) -> tuple[int, ...]:
@@ -118,45 +144,66 @@ class Operator(Task):
 
     @property
     def flops(self) -> int:
-        """Two for each term of a reduction, and one for each value of any other statement."""
-        return sum(rows * columns * terms * min(terms, 2) for rows, columns, terms in self.work)
+        return sum(part.flops for part in self.work)
+
+    @property
+    def streamed_values(self) -> int:
+        """How many values each launch must fetch from memory, however little arithmetic it does."""
+        return sum(self.tensor_bytes) // self.item_bytes
 
     @property
     def item_bytes(self) -> int:
-        return ITEM_BYTES[self.dtype or "float32"]
+        return DTYPES[self.dtype or "float32"].item_bytes
 
     @property
     def tensor_bytes(self) -> tuple[int, ...]:
-        """Of each input, and of the output."""
+        """The size of each input, and of the output."""
         return tuple(self.item_bytes * math.prod(shape) for shape in (*self.input_shapes.values(), self.output_shape))
 
 
 @dataclass(frozen=True, kw_only=True)
 class GemmOperator(Operator):
-    """Of an [M,K] operand and transposed [N,K] weights. Its sizes are its fields."""
+    """A GEMM of an [M,K] operand and transposed [N,K] weights. Its sizes are its fields."""
+
+    is_gemm = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for field in fields(self):
-            least = 0 if field.name == "padding" else 1
-            if field.name != "dtype" and not least <= (size := getattr(self, field.name)) <= MAX_SIZE:
-                raise TaskError(f"{self.name}: {field.name} is {size}, but must be from {least} to {MAX_SIZE:,}")
+            if field.name != "dtype":
+                require_size(self.name, field.name, getattr(self, field.name))
 
     @property
     @abstractmethod
-    def text(self) -> str: ...
+    def definition(self) -> library.Definition: ...
 
     @cached_property
     def formula(self) -> Formula:
-        return canonical(parse(self.text, {**self.input_shapes, "y": self.output_shape}))
+        return canonical(parse(self.definition.text, {**self.input_shapes, "y": self.output_shape}))
+
+    @property
+    def input_shapes(self) -> dict[str, Shape]:
+        return dict(self.definition.inputs)
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.definition.output
 
     @property
     def flops(self) -> int:
         return 2 * math.prod(self.mnk)
 
+    @property
+    def streamed_values(self) -> int:
+        """Only the weights count: the rest grows with the arithmetic."""
+        _, n, k = self.mnk
+        return n * k
+
 
 @dataclass(frozen=True, kw_only=True)
 class Linear(GemmOperator):
+    """y[M,N] = x[M,K] times the transpose of w[N,K], as in `torch.nn.functional.linear`."""
+
     m: int
     n: int
     k: int
@@ -169,21 +216,15 @@ class Linear(GemmOperator):
     def mnk(self) -> tuple[int, int, int]:
         return self.m, self.n, self.k
 
-    @property
-    def input_shapes(self) -> dict[str, Shape]:
-        return {"x": (self.m, self.k), "w": (self.n, self.k)}
-
-    @property
-    def output_shape(self) -> Shape:
-        return self.m, self.n
-
-    @property
-    def text(self) -> str:
-        return "y[i,j] = sum(x[i,k] * w[j,k])"
+    @cached_property
+    def definition(self) -> library.Definition:
+        return library.linear(self.m, self.n, self.k)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conv2d(GemmOperator):
+    """A dense convolution of an NHWC image with square OHWC filters."""
+
     batch: int
     height: int
     width: int
@@ -211,21 +252,13 @@ class Conv2d(GemmOperator):
     def mnk(self) -> tuple[int, int, int]:
         return math.prod(self.output_shape[:3]), self.outputs, self.filter**2 * self.channels
 
-    @property
-    def input_shapes(self) -> dict[str, Shape]:
-        return {
-            "x": (self.batch, self.height, self.width, self.channels),
-            "w": (self.outputs, self.filter, self.filter, self.channels),
-        }
+    @cached_property
+    def definition(self) -> library.Definition:
+        image = (self.batch, self.height, self.width, self.channels)
+        return library.conv2d(image, self.outputs, library.Window(self.filter, self.stride, self.padding))
 
-    @property
-    def output_shape(self) -> Shape:
-        rows, columns = (
-            (side + 2 * self.padding - self.filter) // self.stride + 1 for side in (self.height, self.width)
-        )
-        return self.batch, rows, columns, self.outputs
 
-    @property
-    def text(self) -> str:
-        rows, columns = (f"{self.stride}*{at}+{tap}-{self.padding}" for at, tap in ("pr", "qs"))
-        return f"y[b,p,q,o] = sum(x[b,{rows},{columns},c] * w[o,r,s,c], r={self.filter}, s={self.filter})"
+def require_size(task_name: str, field: str, size: int) -> None:
+    minimum = 0 if field == "padding" else 1
+    if not minimum <= size <= MAX_SIZE:
+        raise TaskError(f"{task_name}: {field} is {size}, but must be from {minimum} to {MAX_SIZE:,}")

@@ -1,7 +1,7 @@
 """Formulas in one spelling, so that the same computation has one name however its parts were called."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from costmodel.tasks.affine import Affine, Index, plain
 from costmodel.tasks.formula import Call, Constant, Formula, Load, Position, Reduce, Shape, Statement, Value
@@ -11,32 +11,36 @@ INDEX_LETTERS = "ijklmnpqrs"
 
 
 def canonical(formula: Formula) -> Formula:
-    """Tensors and indices are named in their order."""
-    names = {name: f"x{at}" for at, (name, _) in enumerate(formula.inputs)}
-    names |= {statement.name: f"t{at}" for at, statement in enumerate(formula.statements[:-1])}
+    """The same formula with its tensors and indices named in their order: x0, x1; t0, t1; y; and i, j, k."""
+    names = {name: f"x{position}" for position, (name, _) in enumerate(formula.inputs)}
+    names |= {statement.name: f"t{position}" for position, statement in enumerate(formula.statements[:-1])}
     names[formula.output.name] = "y"
+    inputs = tuple((names[name], shape) for name, shape in formula.inputs)
+    return Formula(inputs, tuple(_renamed_statement(statement, names) for statement in formula.statements))
 
-    def renamed(value: Value, new: Mapping[Index, Affine], fresh: Iterator[str]) -> Value:
+
+def _renamed_statement(statement: Statement, tensor_names: Mapping[str, str]) -> Statement:
+    index_names: Iterator[str] = itertools.chain(INDEX_LETTERS, (f"u{number}" for number in itertools.count()))
+
+    def declare(old: Sequence[Index]) -> tuple[tuple[Index, ...], dict[Index, Affine]]:
+        new = tuple(Index(next(index_names), index.extent) for index in old)
+        return new, dict(zip(old, map(plain, new), strict=True))
+
+    def renamed(value: Value, scope: Mapping[Index, Affine]) -> Value:
         if isinstance(value, Reduce):
-            own = tuple(Index(next(fresh), index.extent) for index in value.indices)
-            inside = {**new, **dict(zip(value.indices, map(plain, own), strict=True))}
-            return Reduce(value.kind, own, renamed(value.body, inside, fresh))
-        affines = tuple(affine.substituted(new) for affine in value.affines)
+            indices, own_scope = declare(value.indices)
+            return Reduce(value.kind, indices, renamed(value.body, {**scope, **own_scope}))
+        affines = tuple(affine.substituted(scope) for affine in value.affines)
         if isinstance(value, Load):
-            return Load(names[value.tensor], affines)
-        return value.rebuilt(tuple(renamed(operand, new, fresh) for operand in value.operands), affines)
+            return Load(tensor_names[value.tensor], affines)
+        return value.rebuilt(tuple(renamed(operand, scope) for operand in value.operands), affines)
 
-    statements = []
-    for statement in formula.statements:
-        fresh = itertools.chain(INDEX_LETTERS, (f"u{number}" for number in itertools.count()))
-        own = tuple(Index(next(fresh), index.extent) for index in statement.indices)
-        value = renamed(statement.value, dict(zip(statement.indices, map(plain, own), strict=True)), fresh)
-        statements.append(Statement(names[statement.name], own, value))
-    return Formula(tuple((names[name], shape) for name, shape in formula.inputs), tuple(statements))
+    indices, scope = declare(statement.indices)
+    return Statement(tensor_names[statement.name], indices, renamed(statement.value, scope))
 
 
 def text_of(formula: Formula) -> str:
-    """With `formula.shapes`, it parses to the same formula."""
+    """The formula as an expression. With `formula.shapes`, it parses to the same formula."""
     return "; ".join(
         f"{_text(statement.load, formula.shapes)} = {_text(statement.value, formula.shapes)}"
         for statement in formula.statements
@@ -44,29 +48,35 @@ def text_of(formula: Formula) -> str:
 
 
 def _text(value: Value, shapes: Mapping[str, Shape]) -> str:
-    parts = [_text(operand, shapes) for operand in value.operands]
+    operands = [_text(operand, shapes) for operand in value.operands]
     match value:
         case Constant(number):
             return repr(number)
         case Position(where):
             return f"({_affine_text(where)})"
+        case Load(tensor, ()):
+            return tensor
         case Load(tensor, subscripts):
-            # A bare index that outruns its axis would be taken for a mistake.
-            axes = (
-                _affine_text(where) + "+0" * (_affine_text(where).isidentifier() and not where.within(size))
-                for where, size in zip(subscripts, shapes[tensor], strict=True)
-            )
-            return f"{tensor}[{','.join(axes)}]" if subscripts else tensor
+            return f"{tensor}[{','.join(map(_subscript_text, subscripts, shapes[tensor]))}]"
         case Reduce(kind, indices):
-            return f"{kind}({parts[0]}, {', '.join(f'{index.name}={index.extent}' for index in indices)})"
+            extents = ", ".join(f"{index.name}={index.extent}" for index in indices)
+            return f"{kind}({operands[0]}, {extents})"
         case Call("neg"):
-            return f"(-{parts[0]})"
+            return f"(-{operands[0]})"
         case Call(function) if function in INFIX:
-            return f"({parts[0]} {INFIX[function]} {parts[1]})"
+            return f"({operands[0]} {INFIX[function]} {operands[1]})"
     assert isinstance(value, Call)
-    return f"{value.function}({', '.join(parts)})"
+    return f"{value.function}({', '.join(operands)})"
+
+
+def _subscript_text(where: Affine, size: int) -> str:
+    text = _affine_text(where)
+    # A bare index that outruns its axis would be taken for a mistake.
+    return f"{text}+0" if text.isidentifier() and not where.within(size) else text
 
 
 def _affine_text(where: Affine) -> str:
     terms = [index.name if factor == 1 else f"{factor}*{index.name}" for index, factor in where.terms]
-    return "+".join(terms + [str(where.constant)] * (where.constant != 0 or not terms)).replace("+-", "-")
+    if where.constant or not terms:
+        terms.append(str(where.constant))
+    return "+".join(terms).replace("+-", "-")

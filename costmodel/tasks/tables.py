@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from costmodel.tasks.errors import TaskError
 
-LARGEST_FILE_BYTES = 8 << 20
+MAX_FILE_BYTES = 8 << 20
+MAX_TITLE_LINES = 100  # the header is among so many first lines
+SIZE_HEADINGS = ("m", "n", "k")
 SEPARATORS = ",;\t|"
 TASK_HEADINGS = ("task", "tasks", "taskname", "name")
 GROUPED_NUMBER = re.compile(r"[1-9][0-9]{0,2}[.,'\s][0-9]{3}([.,'\s][0-9]{3})*")
@@ -34,15 +36,20 @@ class Line(NamedTuple):
 
     @property
     def is_header(self) -> bool:
-        return any(heading in self.headings for heading in TASK_HEADINGS) or {"m", "n", "k"} <= set(self.headings)
+        headings = set(self.headings)
+        return not headings.isdisjoint(TASK_HEADINGS) or headings.issuperset(SIZE_HEADINGS)
+
+    @property
+    def is_comment(self) -> bool:
+        return COMMENT.match(self.cells[0]) is not None and not self.is_header
 
 
 def read_task_list(path: Path) -> list[ListedTask]:
-    """Needs a `task` column, or `m`, `n` and `k` for linear tasks, or nothing but names."""
+    """Reads a CSV file that has a `task` column, or `m`, `n` and `k` for linear tasks, or nothing but names."""
     if not path.is_file():
         raise TaskError(f"there is no file {path}")
-    if path.stat().st_size > LARGEST_FILE_BYTES:
-        raise TaskError(f"{path} is larger than the {LARGEST_FILE_BYTES >> 20} MiB that a task list may be")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise TaskError(f"{path} is larger than the {MAX_FILE_BYTES >> 20} MiB that a task list may be")
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text:
         raise TaskError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'")
@@ -54,18 +61,22 @@ def read_task_list(path: Path) -> list[ListedTask]:
 
 
 def _table(text: str, path: Path) -> tuple[list[str], list[Line]]:
-    """The separator is the one that gives the header the most columns. Lines above the header are titles."""
+    """The headings, and the lines under them. The separator is the one that gives the header the most columns."""
     readings = [_lines(text, separator, path) for separator in SEPARATORS]
-    headers = [(line, lines) for lines in readings for line in lines[:100] if line.is_header]
+    headers = [(line, lines) for lines in readings for line in lines[:MAX_TITLE_LINES] if line.is_header]
     if not headers:
-        if any(sum(map(bool, line.cells)) > 1 for lines in readings for line in lines):
+        if any(_filled(line.cells) > 1 for lines in readings for line in lines):
             raise TaskError(f"{path} has no header; name a column 'task', or three 'm', 'n' and 'k'")
         return ["task"], min(readings, key=lambda lines: sum(len(line.cells[0]) for line in lines))
-    header, lines = max(headers, key=lambda pair: sum(map(bool, pair[0].headings)))
-    for heading in {*TASK_HEADINGS, "network", "dtype", "m", "n", "k"}:
+    header, lines = max(headers, key=lambda pair: _filled(pair[0].headings))
+    for heading in (*TASK_HEADINGS, *SIZE_HEADINGS, "network", "dtype"):
         if header.headings.count(heading) > 1:
             raise TaskError(f"{path}, line {header.number}: two columns are called {heading!r}; keep one")
     return header.headings, [line for line in lines if line.number > header.number and line.headings != header.headings]
+
+
+def _filled(cells: list[str]) -> int:
+    return len([cell for cell in cells if cell])
 
 
 def _lines(text: str, separator: str, path: Path) -> list[Line]:
@@ -74,22 +85,23 @@ def _lines(text: str, separator: str, path: Path) -> list[Line]:
         lines = [Line(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except csv.Error as error:
         raise TaskError(f"{path}, line {reader.line_num}: {error}") from None
-    return [line for line in lines if any(line.cells) and not (COMMENT.match(line.cells[0]) and not line.is_header)]
+    return [line for line in lines if any(line.cells) and not line.is_comment]
 
 
 def _listed(header: list[str], line: Line, place: str) -> ListedTask:
     if any(line.cells[len(header) :]):
         raise TaskError(f"{place} has {len(line.cells)} cells, but the header has {len(header)}")
     cells = dict(zip(header, line.cells, strict=False))
-    has_sizes = {"m", "n", "k"} <= set(header)
+    has_sizes = set(header).issuperset(SIZE_HEADINGS)
     # Beside sizes, a column called "name" is a layer's own label.
-    name = next((cells[h] for h in TASK_HEADINGS if cells.get(h) and not (h == "name" and has_sizes)), None)
+    task_headings = [heading for heading in TASK_HEADINGS if heading != "name" or not has_sizes]
+    name = next((cells[heading] for heading in task_headings if cells.get(heading)), None)
     if name is None:
         if not has_sizes or cells.get("op", "linear").lower() not in ("", "linear"):
             raise TaskError(f"{place} names no task; only a linear one can be given by m, n and k alone")
         if TOTAL.fullmatch(label := next(filter(None, line.cells))):
             raise TaskError(f"{place} looks like a {label!r} row, not a layer; delete it or rename it")
-        name = "linear-" + "x".join(_size(cells.get(axis, ""), f"{place}, column {axis}") for axis in "mnk")
+        name = "linear-" + "x".join(_size(cells.get(axis, ""), f"{place}, column {axis}") for axis in SIZE_HEADINGS)
     network = cells.get("network", "").lower()
     if "\ufffd" in network:
         raise TaskError(f"{place}: the network's name is not UTF-8 text; save the file as 'CSV UTF-8'")
@@ -97,7 +109,7 @@ def _listed(header: list[str], line: Line, place: str) -> ListedTask:
 
 
 def _size(cell: str, place: str) -> str:
-    """Sizes are whole, so 1.024 can only be 1024; 1.000 could be either."""
+    """A cell's digits, without separators. Sizes are whole, so 1.024 can only be 1024; 1.000 could be either."""
     if re.fullmatch(r"[0-9]{1,3}[.,]000", cell):
         raise TaskError(f"{place}: {cell} could be {cell[:-4]} or {cell[:-4]}000; write it without a separator")
     if re.fullmatch(r"[0-9.,]+[eE]\+?[0-9]+", cell):

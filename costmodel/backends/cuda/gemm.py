@@ -21,7 +21,7 @@ from costmodel.kernels.lowering.contraction import ACCUMULATOR, Access, Image, O
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.schedule import Schedule
 from costmodel.tasks.formula import Guard, walk
-from costmodel.tasks.parser import MAX_SIZE
+from costmodel.tasks.limits import MAX_SIZE
 
 OPERAND_BYTES = 2  # of a tensor core's operand: float16 or bfloat16
 ACCUMULATOR_BYTES = 4  # float32
