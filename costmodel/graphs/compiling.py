@@ -28,7 +28,8 @@ from costmodel.programs.errors import TuningError
 from costmodel.search.arguments import whole_number
 from costmodel.search.in_process import InProcessRunner
 from costmodel.search.network import NetworkScheduler
-from costmodel.tasks.expressions import dtype_name, formula_task
+from costmodel.tasks.dtypes import dtype_name
+from costmodel.tasks.expressions import formula_task
 from costmodel.tasks.operators import Operator
 
 DTYPES = {kind: tuple(getattr(torch, name) for name in backend.dtypes) for kind, backend in BACKENDS.items()}

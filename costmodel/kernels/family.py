@@ -20,6 +20,8 @@ INCLUDE = re.compile(r'#include "(.+)"\n')
 
 
 class Family(Protocol):
+    """A kernel template with knobs, such as `mma` or `rows`."""
+
     @property
     def name(self) -> str: ...
 
@@ -29,7 +31,7 @@ class Family(Protocol):
 
     @property
     def kind(self) -> str:
-        """Of device."""
+        """The kind of device that it runs on."""
 
     @property
     def knobs(self) -> Collection[str]: ...
@@ -41,10 +43,11 @@ class Family(Protocol):
     def space(self, stage: Stage, device: Device) -> list[Schedule]:
         """Every legal schedule, slow ones too. Empty if the family cannot run the stage there."""
 
-    def plan(self, stage: Stage, knobs: Knobs, device: Device) -> Plan: ...
+    def plan(self, stage: Stage, knobs: Knobs, device: Device) -> Plan:
+        """What the cost models see of many schedules at once. Each knob is an array with a value for each."""
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
-        """Its pointers number the stage's tensors."""
+        """The schedule's sources and launches. Their pointers number the stage's tensors."""
 
 
 @cache
@@ -70,4 +73,5 @@ def row_wise_of(stage: Stage) -> RowWise:
 
 
 def defines(values: Mapping[str, object], spell: Callable[[str], str] = str.upper) -> str:
+    """A `#define` for each value, by default with its name in capitals."""
     return "".join(f"#define {spell(name)} {value}\n" for name, value in values.items())

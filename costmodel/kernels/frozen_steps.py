@@ -1,6 +1,7 @@
-"""A program in two halves: what depends on its frozen inputs alone, and the rest."""
+"""A program in two halves: the steps that depend on its frozen inputs alone, and the rest."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -12,21 +13,28 @@ Half = tuple[list[Parameter], Executable]
 
 
 def split(parameters: Sequence[Parameter], program: Executable) -> tuple[Half, Half]:
-    """The first takes the frozen inputs and writes some bytes. The second takes those after the other parameters."""
-    early, late = ([step for step in program.steps if step[1].once == once] for once in (True, False))
-    needed = {need for _, launch in late for need in launch.scratch}
-    passed = list(dict.fromkeys(need for _, launch in early for need in launch.scratch if need in needed))
-    halves = []
-    for steps, is_early in ((early, True), (late, False)):
-        kept = [at for at, parameter in enumerate(parameters) if parameter.frozen or not is_early]
-        places = {place: Pointer(at) for at, place in enumerate([*map(Pointer, kept), *passed])}
-        extra = [
-            Parameter(s.name, "output" if is_early else "input", np.dtype(np.uint8), (s.size_bytes,)) for s in passed
-        ]
+    """The first half takes the frozen inputs and writes some bytes. The second takes those after all the parameters."""
+    once = Executable(tuple((binary, launch) for binary, launch in program.steps if launch.once))
+    each_call = Executable(tuple((binary, launch) for binary, launch in program.steps if not launch.once))
+    needed = _scratch(each_call)
+    passed_on = [scratch for scratch in _scratch(once) if scratch in needed]
+    every = {Pointer(position): parameter for position, parameter in enumerate(parameters)}
+    frozen = {pointer: parameter for pointer, parameter in every.items() if parameter.frozen}
+    return _half(once, frozen, passed_on, "output"), _half(each_call, every, passed_on, "input")
 
-        def moved(place: Pointer | Scratch, places: dict[object, Pointer] = places) -> Pointer | Scratch:
-            return places.get(place, place)
 
-        executable = Executable(tuple((binary, launch.moved(moved)) for binary, launch in steps))
-        halves.append(([parameters[at] for at in kept] + extra, executable))
-    return halves[0], halves[1]
+def _scratch(program: Executable) -> list[Scratch]:
+    return list(dict.fromkeys(scratch for _, launch in program.steps for scratch in launch.scratch))
+
+
+def _half(
+    program: Executable,
+    parameters: dict[Pointer, Parameter],
+    passed_on: Sequence[Scratch],
+    role: Literal["input", "output"],
+) -> Half:
+    """Renumbers the program's pointers, and turns the scratch that is passed on into further parameters."""
+    pointers: dict[object, Pointer] = {old: Pointer(position) for position, old in enumerate([*parameters, *passed_on])}
+    steps = tuple((binary, launch.moved(lambda old: pointers.get(old, old))) for binary, launch in program.steps)
+    buffers = [Parameter(scratch.name, role, np.dtype(np.uint8), (scratch.size_bytes,)) for scratch in passed_on]
+    return [*parameters.values(), *buffers], Executable(steps)

@@ -1,4 +1,4 @@
-"""A kernel's parameters: what each is for, and the test data that stands for it."""
+"""A kernel's parameters: what each is for, and the check data that stands for it."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -6,17 +6,22 @@ from typing import Any, Literal
 import numpy as np
 
 from collectors.check_data import DTYPES, Buffer, expected_dtype
+from costmodel.tasks.dtypes import SCALAR_DTYPES
 from costmodel.tasks.errors import TaskError
-
-C_TYPES = {
-    "float32": "float", "float64": "double", "int8": "signed char", "uint8": "unsigned char", "int32": "int",
-    "uint32": "unsigned", "int64": "long long",
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Output:
-    """An argument that the kernel writes all of. A `zeroed` one is an accumulator, cleared before every launch."""
+    """An argument of a `CustomKernel` that the kernel writes all of.
+
+    Args:
+        shape: Its sizes, or the length of a vector.
+        dtype: A NumPy dtype, or its name.
+        zeroed: Makes it an accumulator, which is cleared before every launch.
+
+    Example:
+        >>> total = Output(1, "float32", zeroed=True)
+    """
 
     shape: int | tuple[int, ...]
     dtype: Any = "float32"
@@ -25,7 +30,14 @@ class Output:
 
 @dataclass(frozen=True, eq=False)
 class InOut:
-    """An argument that the kernel updates in place. Checks and timings start from `initial` at every launch."""
+    """An argument of a `CustomKernel` that the kernel updates in place.
+
+    Args:
+        initial: The values that checks and timings start from, at every launch.
+
+    Example:
+        >>> counts = InOut(np.zeros(256, np.int32))
+    """
 
     initial: np.ndarray
 
@@ -50,6 +62,7 @@ class Parameter:
 
 
 def parameter_of(index: int, argument: Any) -> Parameter:
+    """Describes one of the values that a `CustomKernel`'s `arguments` returns."""
     name = f"argument {index}"
     match argument:
         case Output(shape, dtype, zeroed):
@@ -59,7 +72,7 @@ def parameter_of(index: int, argument: Any) -> Parameter:
             parameter = Parameter(name, "inout", initial.dtype, initial.shape)
         case np.ndarray():
             parameter = Parameter(name, "input", argument.dtype, argument.shape)
-        case np.generic() if argument.dtype.name in C_TYPES:
+        case np.generic() if argument.dtype.name in SCALAR_DTYPES:
             parameter = Parameter(name, "scalar", argument.dtype, raw=argument.tobytes())
         case _:
             raise TaskError(
@@ -72,10 +85,15 @@ def parameter_of(index: int, argument: Any) -> Parameter:
 
 
 def buffer_of(name: str, parameter: Parameter, argument: Any, answer: Any) -> Buffer:
-    if isinstance(argument, Output):
-        initial = np.zeros(parameter.shape, parameter.dtype) if argument.zeroed else None
-    else:
-        initial = np.ascontiguousarray(argument.initial if isinstance(argument, InOut) else argument)
+    """The check data of an array argument. `answer` is what the reference of the kernel `name` returned for it."""
+    initial: np.ndarray | None
+    match argument:
+        case Output():
+            initial = np.zeros(parameter.shape, parameter.dtype) if argument.zeroed else None
+        case InOut():
+            initial = np.ascontiguousarray(argument.initial)
+        case _:
+            initial = np.ascontiguousarray(argument)
     if parameter.role == "input":
         return Buffer(dtype=parameter.dtype, initial=initial)
     expected = np.asarray(answer)

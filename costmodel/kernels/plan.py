@@ -11,13 +11,13 @@ import numpy as np
 
 from costmodel.kernels.schedule import Knobs
 
-Column = Any
+Column = Any  # an array with a number for each schedule, or one number for them all
 
 
 @dataclass(frozen=True)
 class Loop:
     name: str
-    inside: str | None
+    inside: str | None  # the name of the enclosing loop
     trips: Column
     step: Column  # how far one trip advances along its axis
     fill: Column = 1.0  # the share of its work that is not padding
@@ -64,5 +64,5 @@ def overlapped(*times: Column) -> Column:
 
 
 def knob_plan(knobs: Knobs) -> Plan:
-    """For a program of which only the knobs are known. Its estimate is a constant, so it ranks nothing."""
+    """The plan of a program of which only the knobs are known. Its estimate is constant, so it ranks nothing."""
     return Plan(knobs=knobs, time_us=1.0, facts={})

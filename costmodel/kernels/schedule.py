@@ -12,11 +12,19 @@ import numpy as np
 Knob = int | float | str
 Knobs = Mapping[str, Any]  # a value for each knob, or an array of them for many schedules at once
 
-FIXED = "fixed"  # a knob that no space lists
+FIXED = "fixed"  # the knob of a schedule whose sizes are compiled in; no space lists it
 
 
 @dataclass(frozen=True)
 class Schedule(Mapping[str, Any]):
+    """One way to run a task. It reads as a mapping from each knob's name to its value.
+
+    Example:
+        >>> schedule = Schedule.of("simt", bm=64, bn=32)
+        >>> schedule.family, schedule["bm"]
+        ('simt', 64)
+    """
+
     family: str
     knobs: tuple[tuple[str, Knob], ...]
     # Only for a program that TVM logged: its steps as JSON, with a knob's name in the place of each decision.
@@ -69,10 +77,12 @@ class Schedule(Mapping[str, Any]):
 
 
 def as_knob(value: Any) -> Knob:
-    """Another tool's parameter, which may be anything."""
+    """Turns another tool's parameter, which may be anything, into a number or a word."""
     if isinstance(value, int | np.integer | np.bool_):
         return int(value)
-    return float(value) if isinstance(value, float | np.floating) and np.isfinite(value) else str(value)
+    if isinstance(value, float | np.floating) and np.isfinite(value):
+        return float(value)
+    return str(value)
 
 
 def by_form(schedules: Sequence[Schedule]) -> Iterator[tuple[str, np.ndarray, dict[str, np.ndarray]]]:
@@ -85,6 +95,6 @@ def by_form(schedules: Sequence[Schedule]) -> Iterator[tuple[str, np.ndarray, di
 
 
 def knob_columns(schedules: Sequence[Schedule]) -> dict[str, np.ndarray]:
-    """For schedules that have the same knobs."""
+    """An array of values for each knob. The schedules must have the same knobs."""
     values = zip(*(schedule._values.values() for schedule in schedules), strict=True)
     return {name: np.array(column) for name, column in zip(schedules[0], values, strict=True)}

@@ -183,7 +183,7 @@ def _task_sizes(task: Task) -> dict[str, float]:
 
 def _operator_sizes(task: Operator) -> dict[str, float]:
     m, n, k = task.mnk
-    heaviest = max(fusions(task)[0], key=lambda stage: stage.weight)
+    heaviest = max(fusions(task)[0], key=lambda stage: stage.rough_cost)
     image = heaviest.contraction.x.image if heaviest.contraction else None
     return {
         "m": m,

@@ -118,7 +118,7 @@ def plan(task: Operator, knobs: Knobs, device: Device) -> Plan:
     plans = [FAMILIES[k.pop("family")[0]].plan(stage, k, device) for stage, k in zip(stages, own, strict=True)]
     timed = [(stage, plan) for stage, plan in zip(stages, plans, strict=True) if not stage.output.frozen]
     total_us = sum(plan.time_us for _, plan in timed)
-    *others, longest = (plan for stage, plan in sorted(timed, key=lambda pair: pair[0].weight))
+    *others, longest = (plan for stage, plan in sorted(timed, key=lambda pair: pair[0].rough_cost))
     second = {f"second.{name}": column for other in others[-1:] for name, column in other.knobs.items()}
     facts = {**longest.facts, "kernels": len(timed), "longest_share": longest.time_us / total_us}
     return replace(longest, knobs={**longest.knobs, **second}, time_us=total_us, facts=facts)
@@ -127,7 +127,7 @@ def plan(task: Operator, knobs: Knobs, device: Device) -> Plan:
 def leading_family(task: Operator, schedule: Schedule) -> str:
     """That of the stage whose plan stands for the chain. A model that knows it can rank the chain."""
     stages = enumerate(fusions(task)[schedule["fusion"]], 1)
-    *_, (at, _) = sorted((pair for pair in stages if not pair[1].output.frozen), key=lambda pair: pair[1].weight)
+    *_, (at, _) = sorted((pair for pair in stages if not pair[1].output.frozen), key=lambda pair: pair[1].rough_cost)
     return schedule[f"{at}.family"]
 
 

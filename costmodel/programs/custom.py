@@ -21,9 +21,10 @@ from costmodel.backends.cuda.sources import architecture
 from costmodel.backends.registry import backend_of
 from costmodel.kernels.family import defines
 from costmodel.kernels.knob_grid import KnobGrid
-from costmodel.kernels.parameters import C_TYPES, InOut, Output, Parameter, buffer_of, parameter_of
+from costmodel.kernels.parameters import InOut, Output, Parameter, buffer_of, parameter_of
 from costmodel.kernels.schedule import Knob, Schedule
 from costmodel.programs.check_data import MAX_LAUNCHES, require_memory, tolerance
+from costmodel.tasks.dtypes import DTYPES
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import RecordedTask
 
@@ -160,7 +161,7 @@ class CustomKernel:
 
     def _entry(self, task: "CustomTask") -> str:
         passed = (
-            f"*({C_TYPES[parameter.dtype.name]}*)costmodel_at[{index}]"
+            f"*({DTYPES[parameter.dtype.name].scalar_type}*)costmodel_at[{index}]"
             if parameter.role == "scalar"
             else f"costmodel_at[{index}]"
             for index, parameter in enumerate(task.signature)

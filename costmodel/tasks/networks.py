@@ -27,7 +27,9 @@ def _transformer(width: int, hidden: int, tokens: tuple[int, ...], qkv: int = 0)
     return NetworkLayers(layers, tokens)
 
 
-def _conv(batch: int, side: int, channels: int, outputs: int, size: int, stride: int = 1, padding: int | None = None) -> Conv2d:
+def _conv(
+    batch: int, side: int, channels: int, outputs: int, size: int, stride: int = 1, padding: int | None = None
+) -> Conv2d:
     if padding is None:
         padding = size // 2
     return Conv2d(

@@ -17,7 +17,6 @@ from costmodel.backends.cpu.gemm import accessors, gemm_program
 from costmodel.backends.cpu.gemm_plan import copied_share, step_cycles, value_cycles
 from costmodel.backends.cpu.isas import COMPUTE_BYTES, ISAS, lanes_of
 from costmodel.backends.cpu.threads import largest_share, row_threads, thread_grids
-from costmodel.kernels.codegen.frame import Frame
 from costmodel.kernels.family import gemm_of
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Loop, Operation, Plan, Storage, ceil_div, overlapped, round_up
@@ -49,12 +48,11 @@ class Dot:
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
         gemm = gemm_of(stage)
-        frame = Frame(stage, "c", schedule.fixed)
+        code = accessors(stage, schedule, gemm.x.along_runs, gemm.w.along_runs)
         return gemm_program(
-            frame,
+            code,
             schedule,
             _blocking(stage, schedule),
-            generated=accessors(frame, gemm.x.along_runs, gemm.w.along_runs),
             files=("dot.c",),
             knobs={"mr": schedule["mr"], "nr": schedule["nr"]},
         )

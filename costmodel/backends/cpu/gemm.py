@@ -7,10 +7,11 @@ from costmodel.backends.cpu import sources
 from costmodel.backends.cpu.blocking import Blocking
 from costmodel.backends.cpu.isas import COMPUTE_BYTES, LINE_VALUES
 from costmodel.backends.cpu.threads import row_threads
-from costmodel.kernels.codegen.accessors import epilogue_functions, operand_functions
-from costmodel.kernels.codegen.frame import Frame
-from costmodel.kernels.family import gemm_of
+from costmodel.kernels.codegen.accessors import Accessor, gemm_code
+from costmodel.kernels.codegen.dialects import C_DIALECT
+from costmodel.kernels.codegen.frame import GeneratedCode
 from costmodel.kernels.lowering.contraction import Access
+from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import round_up
 from costmodel.kernels.schedule import Schedule
 
@@ -20,18 +21,16 @@ PREPARE = Value(b"\1")
 UNUSED = Value(b"")  # in the place of a tensor that a step does not touch
 
 
-def accessors(frame: Frame, a: Access, b: Access) -> str:
+def accessors(stage: Stage, schedule: Schedule, a: Access, b: Access, sizes: tuple[int, ...] = ()) -> GeneratedCode:
     """The generated functions through which a kernel reads its operands and applies the epilogue."""
-    operands = operand_functions(frame, "a", a) + operand_functions(frame, "b", b)
-    return operands + epilogue_functions(frame, gemm_of(frame.stage).epilogue_access)
+    return gemm_code(stage, C_DIALECT, schedule.fixed, (Accessor("a", a), Accessor("b", b)), kernel_sizes=sizes)
 
 
 def gemm_program(
-    frame: Frame,
+    code: GeneratedCode,
     schedule: Schedule,
     blocks: Blocking,
     *,
-    generated: str,
     files: Sequence[str],
     knobs: Mapping[str, object],
     packed_tensors: Collection[str] = (),
@@ -49,23 +48,21 @@ def gemm_program(
         *(schedule["batch_threads"], row_threads(schedule), schedule["column_threads"]),
         scratch_values,
     )
-    source, problem = sources.assemble(
-        frame, schedule, generated=generated, files=("gemm.h", *files), knobs=knobs, problem=fields
-    )
+    source, problem = sources.assemble(code, schedule, files=("gemm.h", *files), knobs=knobs, problem=fields)
     scratch_bytes = COMPUTE_BYTES * scratch_values * schedule["threads"]
     packed = Scratch("packed", COMPUTE_BYTES * int(blocks.packed_values), zeroed=False)
-    compute = Launch((problem, COMPUTE, Scratch("blocks", scratch_bytes), packed, *frame.arguments()))
+    compute = Launch((problem, COMPUTE, Scratch("blocks", scratch_bytes), packed, *code.arguments))
     if not packed_tensors:
         return Program.of(source, compute)
 
     prepare = Launch(
-        (problem, PREPARE, Scratch("packing", scratch_bytes), packed, *_arguments_with_only(frame, packed_tensors)),
-        once=all(frame.stage.tensor(name).frozen for name in packed_tensors),
+        (problem, PREPARE, Scratch("packing", scratch_bytes), packed, *_arguments_with_only(code, packed_tensors)),
+        once=all(code.stage.tensor(name).frozen for name in packed_tensors),
     )
     return Program((Step(source, prepare), Step(source, compute)))
 
 
-def _arguments_with_only(frame: Frame, names: Collection[str]) -> list[Argument]:
+def _arguments_with_only(code: GeneratedCode, names: Collection[str]) -> list[Argument]:
     """The frame's arguments without its other tensors, so that the packing can run before those exist."""
-    others = {Pointer(position) for position, tensor in enumerate(frame.stage.tensors) if tensor.name not in names}
-    return [UNUSED if argument in others else argument for argument in frame.arguments()]
+    others = {Pointer(position) for position, tensor in enumerate(code.stage.tensors) if tensor.name not in names}
+    return [UNUSED if argument in others else argument for argument in code.arguments]

@@ -13,8 +13,8 @@ from costmodel.backends.cpu import costs, sources, sweep
 from costmodel.backends.cpu.blocking import useful_sizes
 from costmodel.backends.cpu.isas import lanes_of
 from costmodel.backends.shapes import NestShape
-from costmodel.kernels.codegen.frame import Frame
-from costmodel.kernels.codegen.sweeps import nest_function
+from costmodel.kernels.codegen.dialects import C_DIALECT
+from costmodel.kernels.codegen.sweeps import nest_code
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Loop, Plan, ceil_div, round_up
 from costmodel.kernels.schedule import Knobs, Schedule
@@ -52,18 +52,17 @@ class CpuNest:
         return schedules
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
-        frame = Frame(stage, "c", schedule.fixed)
         nest = stage.nests[schedule["axis"]]
         sizes = (volume(nest.outer), nest.row.extent, nest.column.extent)
+        code = nest_code(stage, C_DIALECT, schedule.fixed, schedule["axis"])
         source, problem = sources.assemble(
-            frame,
+            code,
             schedule,
-            generated=nest_function(frame, nest, 1),
             files=("nest.c",),
             knobs={"u": schedule["unroll"]},
             problem=(*sizes, schedule["height"], schedule["width"], schedule["threads"]),
         )
-        return Program.of(source, Launch((problem, *frame.arguments())))
+        return Program.of(source, Launch((problem, *code.arguments)))
 
     def plan(self, stage: Stage, knobs: Knobs, device: Device) -> Plan:
         lanes = lanes_of(knobs["isa"])

@@ -26,7 +26,6 @@ from costmodel.backends.cpu.panels import (
     copies_values,
 )
 from costmodel.backends.cpu.threads import largest_share, row_threads, thread_grids
-from costmodel.kernels.codegen.frame import Frame
 from costmodel.kernels.family import gemm_of
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Loop, Operation, Plan, Storage, ceil_div, overlapped, round_up
@@ -64,7 +63,6 @@ class Outer:
         ]
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
-        frame = Frame(stage, "c", schedule.fixed)
         operands = PanelOperands.of(stage, schedule["swap"])
         knobs = {
             "mr": schedule["mr"],
@@ -75,11 +73,11 @@ class Outer:
             "b_transposed": int(operands.b_transposed),
             "finish_in_registers": int(not schedule["swap"] and _has_light_epilogue(stage)),
         }
+        code = accessors(stage, schedule, operands.a, operands.b)
         return gemm_program(
-            frame,
+            code,
             schedule,
             _blocking(stage, schedule),
-            generated=accessors(frame, operands.a, operands.b),
             files=("panels.h", "outer.c"),
             knobs=knobs,
             packed_tensors=operands.frozen_tensors,

@@ -13,10 +13,10 @@ from collectors.program import Launch, Program, Scratch
 from costmodel.backends.cpu import costs, sources, sweep
 from costmodel.backends.cpu.isas import COMPUTE_BYTES, LINE_VALUES, MAX_LANES, lanes_of
 from costmodel.backends.shapes import strided_loads
-from costmodel.kernels.codegen.frame import Frame
-from costmodel.kernels.codegen.sweeps import reused_values, row_function
+from costmodel.kernels.codegen.dialects import C_DIALECT
+from costmodel.kernels.codegen.sweeps import reused_values, row_code
 from costmodel.kernels.family import row_wise_of
-from costmodel.kernels.lowering.row_wise import Pass
+from costmodel.kernels.lowering.row_wise import RowPass
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Loop, Plan, ceil_div, round_up
 from costmodel.kernels.schedule import Knobs, Schedule
@@ -51,21 +51,20 @@ class CpuRows:
         ]
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
-        frame = Frame(stage, "c", schedule.fixed)
         row_wise = row_wise_of(stage)
         kept = reused_values(row_wise, loads_too=False) if schedule["keep"] else []
         kept_stride = round_up(row_wise.longest, MAX_TRIP_VALUES) + LINE_VALUES
         scratch_values = len(kept) * kept_stride  # of each thread
+        code = row_code(stage, C_DIALECT, schedule.fixed, tuple(kept))
         source, problem = sources.assemble(
-            frame,
+            code,
             schedule,
-            generated=row_function(frame, row_wise, 1, kept),
             files=("rows.c",),
             knobs={"u": schedule["unroll"]},
             problem=(volume(row_wise.rows), kept_stride, scratch_values, schedule["threads"]),
         )
         scratch = Scratch("kept", COMPUTE_BYTES * scratch_values * schedule["threads"])
-        return Program.of(source, Launch((problem, scratch, *frame.arguments())))
+        return Program.of(source, Launch((problem, scratch, *code.arguments)))
 
     def plan(self, stage: Stage, knobs: Knobs, device: Device) -> Plan:
         row_wise = row_wise_of(stage)
@@ -104,7 +103,9 @@ class CpuRows:
         )
 
 
-def _pass_cycles(row_pass: Pass, instructions: Column, lanes: Column, unroll: Column) -> tuple[Column, Column, Column]:
+def _pass_cycles(
+    row_pass: RowPass, instructions: Column, lanes: Column, unroll: Column
+) -> tuple[Column, Column, Column]:
     """The time of one pass over one row: its loop, combining the lanes, and its ragged end."""
     columns = row_pass.column.extent
     vectors = round_up(columns, lanes * unroll) / lanes

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from collectors.program import Source, Value
 from costmodel.backends.cpu.isas import ISAS, LINE_VALUES, MAX_LANES
-from costmodel.kernels.codegen.frame import Frame
+from costmodel.kernels.codegen.frame import GeneratedCode
 from costmodel.kernels.family import defines, device_code
 from costmodel.kernels.plan import Column
 from costmodel.kernels.schedule import Schedule
@@ -16,10 +16,9 @@ PRELUDE = ("cpu/vectors.h", "cpu/math.h", "../kernels/codegen/functions.h")
 
 
 def assemble(
-    frame: Frame,
+    code: GeneratedCode,
     schedule: Schedule,
     *,
-    generated: str,
     files: Sequence[str],
     knobs: Mapping[str, object],
     problem: Sequence[Column],
@@ -27,7 +26,6 @@ def assemble(
     """Puts a family's kernel together with the code that was generated for a stage.
 
     Args:
-        generated: The functions that the kernel calls.
         files: The kernel's own files in this folder, in order.
         knobs: The macros that it is compiled with.
         problem: The fields of its `struct Problem`. They are compiled in if the schedule's sizes are fixed.
@@ -42,5 +40,5 @@ def assemble(
     if schedule.fixed:
         macros["fixed"] = ", ".join(map(str, fields))
     kernel = device_code(*(f"cpu/{file}" for file in files))
-    text = defines(macros) + frame.declaration() + device_code(*PRELUDE) + generated + kernel
+    text = defines(macros) + code.declarations + device_code(*PRELUDE) + code.functions + kernel
     return Source("c", text, (*OPTIONS, *isa.options)), Value(struct.pack(f"{len(fields)}q", *fields))

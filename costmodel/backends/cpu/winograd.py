@@ -26,7 +26,6 @@ from costmodel.backends.cpu.panels import (
     copies_values,
 )
 from costmodel.backends.cpu.threads import largest_share, row_threads, thread_grids
-from costmodel.kernels.codegen.frame import Frame
 from costmodel.kernels.family import gemm_of
 from costmodel.kernels.lowering.contraction import Access
 from costmodel.kernels.lowering.stage import Stage
@@ -118,24 +117,23 @@ class Winograd:
         return schedules
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
-        frame = Frame(stage, "c", schedule.fixed)
         image = _image(stage)
         operands = PanelOperands.of(stage, swap=0)
-        generated = accessors(frame, image.access, operands.b)
+        code = accessors(stage, schedule, image.access, operands.b, (image.output_rows, image.output_columns))
+        image_rows, image_columns = code.kernel_sizes
         knobs = {
             "tile": schedule["tile"],
             "mr": schedule["mr"],
             "nv": schedule["nv"],
-            "image_rows": frame.size(image.output_rows),
-            "image_columns": frame.size(image.output_columns),
+            "image_rows": image_rows,
+            "image_columns": image_columns,
             "b_transposed": int(operands.b_transposed),
             "finish_in_registers": 0,
         }
         return gemm_program(
-            frame,
+            code,
             schedule,
             _blocking(stage, schedule),
-            generated=generated,
             files=("panels.h", "winograd.c"),
             knobs=knobs,
             packed_tensors=gemm_of(stage).w.tensors,

@@ -13,13 +13,15 @@ from collectors.device import Device
 from collectors.program import Argument, Pointer, Scratch, Source, Value
 from costmodel.backends.cuda.grid import MAX_SPLIT_BLOCKS, Grid
 from costmodel.backends.cuda.sources import architecture, prelude
-from costmodel.kernels.codegen.accessors import epilogue_functions, operand_functions
+from costmodel.kernels.codegen.accessors import Accessor, gemm_code
 from costmodel.kernels.codegen.body import aligned
-from costmodel.kernels.codegen.frame import CUDA_TYPES, Frame
+from costmodel.kernels.codegen.dialects import CUDA_DIALECT
+from costmodel.kernels.codegen.frame import GeneratedCode
 from costmodel.kernels.family import defines, device_code, gemm_of
 from costmodel.kernels.lowering.contraction import ACCUMULATOR, Access, Image, Operand
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.schedule import Schedule
+from costmodel.tasks.dtypes import DTYPES
 from costmodel.tasks.formula import Guard, walk
 from costmodel.tasks.limits import MAX_SIZE
 
@@ -144,10 +146,10 @@ def assemble(
 
     generated = ""
     if operand_width or gemm.epilogue is not ACCUMULATOR or not has_plain_output(stage):
-        frame = Frame(stage, "cuda", schedule.fixed)
-        generated, generated_macros = _generate(frame, operand_width, max_epilogue_width)
+        code, generated_macros = _generate(stage, schedule.fixed, operand_width, max_epilogue_width)
+        generated = prelude(code) + code.functions + device_code("cuda/fused.cuh")
         macros |= generated_macros
-        arguments += frame.arguments()
+        arguments += code.arguments
 
     text = defines(macros) + device_code("cuda/common.cuh") + generated + kernel
     return Source("cuda", text, (architecture(device),)), tuple(arguments)
@@ -163,23 +165,23 @@ def _split_k_scratch(stage: Stage, schedule: Schedule) -> tuple[Scratch, Scratch
     return partials, Scratch("counters", COUNTER_BYTES * MAX_SPLIT_BLOCKS)
 
 
-def _generate(frame: Frame, operand_width: int | None, max_epilogue_width: int) -> tuple[str, dict[str, object]]:
+def _generate(
+    stage: Stage, fixed: bool, operand_width: int | None, max_epilogue_width: int
+) -> tuple[GeneratedCode, dict[str, object]]:
     """The functions of the epilogue and, if asked for, of the operands; and the macros that describe them."""
-    stage = frame.stage
     gemm = gemm_of(stage)
     epilogue_width = max_epilogue_width if gemm.epilogue_access.run % max_epilogue_width == 0 else 1
-    macros: dict[str, object] = {"fused": 1, "finish_width": epilogue_width, "operand": CUDA_TYPES[stage.dtype]}
-    functions = ""
+    macros: dict[str, object] = {"fused": 1, "finish_width": epilogue_width, "operand": DTYPES[stage.dtype].tensor_type}
+    operands = []
     if operand_width:
         macros["generated"] = 1
         for name, operand in (("a", gemm.x), ("b", gemm.w)):
             loader = OperandLoader.of(stage, operand, operand_width)
-            functions += operand_functions(frame, name, loader.access, loader.width)
+            operands.append(Accessor(name, loader.access, loader.width))
             macros[f"{name}_width"] = loader.width
             macros[f"{name}_transposed"] = int(loader.transposed)
             macros[f"{name}_async"] = int(loader.asynchronous)
-    functions += epilogue_functions(frame, gemm.epilogue_access, epilogue_width)
-    return prelude(frame) + functions + device_code("cuda/fused.cuh"), macros
+    return gemm_code(stage, CUDA_DIALECT, fixed, tuple(operands), epilogue_width), macros
 
 
 def _lies_in_chunks(stage: Stage, access: Access) -> bool:

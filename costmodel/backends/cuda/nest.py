@@ -11,8 +11,8 @@ from collectors.device import Device
 from collectors.program import Program
 from costmodel.backends.cuda import sweep
 from costmodel.backends.shapes import NestShape
-from costmodel.kernels.codegen.frame import Frame
-from costmodel.kernels.codegen.sweeps import nest_function
+from costmodel.kernels.codegen.dialects import CUDA_DIALECT
+from costmodel.kernels.codegen.sweeps import nest_code
 from costmodel.kernels.lowering.nest import Nest
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Plan, ceil_div
@@ -39,15 +39,13 @@ class CudaNest:
         return schedules
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
-        frame = Frame(stage, "cuda", schedule.fixed)
         nest = stage.nests[schedule["axis"]]
         problem = (volume(nest.outer), nest.row.extent, nest.column.extent)
         return sweep.sweep_program(
-            frame,
+            nest_code(stage, CUDA_DIALECT, schedule.fixed, schedule["axis"], schedule["unroll"]),
             schedule,
             device,
             kernel="nest",
-            generated=nest_function(frame, nest, schedule["unroll"]),
             knobs={},
             problem=problem,
             blocks=_blocks(*problem, schedule),

@@ -12,8 +12,8 @@ from collectors.device import Device
 from collectors.program import Program
 from costmodel.backends.cuda import costs, sweep
 from costmodel.backends.shapes import strided_loads
-from costmodel.kernels.codegen.frame import Frame
-from costmodel.kernels.codegen.sweeps import reused_values, row_function
+from costmodel.kernels.codegen.dialects import CUDA_DIALECT
+from costmodel.kernels.codegen.sweeps import reused_values, row_code
 from costmodel.kernels.family import row_wise_of
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Plan, ceil_div, round_up
@@ -59,16 +59,14 @@ class CudaRows:
         return schedules
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
-        frame = Frame(stage, "cuda", schedule.fixed)
         row_wise = row_wise_of(stage)
         rows = volume(row_wise.rows)
         kept = reused_values(row_wise, loads_too=True) if schedule["items"] else []
         return sweep.sweep_program(
-            frame,
+            row_code(stage, CUDA_DIALECT, schedule.fixed, tuple(kept), schedule["unroll"]),
             schedule,
             device,
             kernel="rows",
-            generated=row_function(frame, row_wise, schedule["unroll"], kept),
             knobs={"items": schedule["items"]},
             problem=[rows],
             blocks=ceil_div(rows, schedule["down"]),

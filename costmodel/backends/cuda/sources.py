@@ -1,7 +1,7 @@
 """What every CUDA source is built with: NVRTC's target, and the text that generated code relies on."""
 
 from collectors.device import Device
-from costmodel.kernels.codegen.frame import Frame
+from costmodel.kernels.codegen.frame import GeneratedCode
 from costmodel.kernels.family import device_code
 
 HOPPER_CAPABILITY = 90
@@ -14,6 +14,6 @@ def architecture(device: Device) -> str:
     return f"-arch={device.arch}"
 
 
-def prelude(frame: Frame) -> str:
+def prelude(code: GeneratedCode) -> str:
     """The frame's declaration and the vector functions, which come before the code generated for that frame."""
-    return frame.declaration() + device_code("cuda/vectors.cuh", "../kernels/codegen/functions.h")
+    return code.declarations + device_code("cuda/vectors.cuh", "../kernels/codegen/functions.h")

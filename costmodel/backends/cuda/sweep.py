@@ -12,7 +12,7 @@ from collectors.device import Device
 from collectors.program import Launch, Program, Source, Value
 from costmodel.backends.cuda import costs
 from costmodel.backends.cuda.sources import architecture, prelude
-from costmodel.kernels.codegen.frame import Frame
+from costmodel.kernels.codegen.frame import GeneratedCode
 from costmodel.kernels.family import defines, device_code
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Loop, Operation, Plan, Storage, overlapped
@@ -35,12 +35,11 @@ def next_power_of_two(number: int) -> int:
 
 
 def sweep_program(
-    frame: Frame,
+    code: GeneratedCode,
     schedule: Schedule,
     device: Device,
     *,
     kernel: str,
-    generated: str,
     knobs: Mapping[str, object],
     problem: Sequence[int],
     blocks: int,
@@ -49,7 +48,6 @@ def sweep_program(
 
     Args:
         kernel: The name of the `.cuh` file that goes before the generated code, and of the `.cu` file that follows it.
-        generated: The function that the kernel calls.
         knobs: The kernel's macros, besides the block's shape.
         problem: The fields of its `struct Problem`.
         blocks: How many blocks would cover the stage in one turn each.
@@ -57,10 +55,10 @@ def sweep_program(
     macros = {"across": schedule["across"], "down": schedule["down"], **knobs}
     if schedule.fixed:
         macros["fixed"] = ", ".join(map(str, problem))
-    text = defines(macros) + prelude(frame) + f"constexpr int U = {schedule['unroll']};\n"
-    text += device_code(f"cuda/{kernel}.cuh") + generated + device_code(f"cuda/{kernel}.cu")
+    text = defines(macros) + prelude(code) + f"constexpr int U = {schedule['unroll']};\n"
+    text += device_code(f"cuda/{kernel}.cuh") + code.functions + device_code(f"cuda/{kernel}.cu")
     launch = Launch(
-        (Value(struct.pack(f"{len(problem)}q", *problem)), *frame.arguments()),
+        (Value(struct.pack(f"{len(problem)}q", *problem)), *code.arguments),
         grid=(min(blocks, MAX_GRID_BLOCKS),),
         block=(schedule["across"] * schedule["down"],),
     )

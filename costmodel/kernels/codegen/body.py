@@ -7,55 +7,67 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from costmodel.kernels.codegen.frame import Frame
-from costmodel.kernels.lowering.loops import Group, stride
+from costmodel.kernels.lowering.loops import MAX_UNROLLED_TERMS, Group, stride
 from costmodel.tasks.affine import Affine, Index, volume
 from costmodel.tasks.formula import Bound, Call, Constant, Guard, Load, Position, Reduce, Value
 from costmodel.tasks.functions import REDUCTIONS
 
 OPERATORS = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"}
-SMALL_WINDOW = 9
-COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
+COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}  # the function that each reduction applies
 
 
 def literal(number: float) -> str:
-    return f"splat({'-' * (number < 0)}INFINITE)" if math.isinf(number) else f"splat({number!r}f)"
+    if math.isinf(number):
+        return "splat(INFINITE)" if number > 0 else "splat(-INFINITE)"
+    return f"splat({number!r}f)"
 
 
 def applied(function: str, *arguments: str) -> str:
-    return OPERATORS[function].format(*arguments) if function in OPERATORS else f"{function}_({', '.join(arguments)})"
+    if function in OPERATORS:
+        return OPERATORS[function].format(*arguments)
+    return f"{function}_({', '.join(arguments)})"
 
 
 class Body:
-    """One function's lines. Vectors run along `along`, and only the lanes in `mask` touch memory."""
+    """One function's lines. Vectors run along the index `along`, and only the lanes in `mask` touch memory."""
 
     def __init__(self, frame: Frame, along: Index, width: int = 1) -> None:
-        """`width` matters to CUDA alone, whose wide accesses must be aligned."""
-        self.frame, self.along, self._width = frame, along, width
-        self.lines: list[str] = []
-        self.known: ChainMap[Value, str] = ChainMap()
-        self.mask = "mask"
+        """`width` is U. It matters only to a dialect whose wide accesses must be aligned."""
+        self.frame = frame
+        self.along = along
+        self.known: ChainMap[Value, str] = ChainMap()  # the expressions of the values that are in scope
+        self._width = width
+        self._mask = "mask"
+        self._lines: list[str] = []
+        self._depth = 1
         self._variables: dict[Index, str] = {}
-        self._numbers, self._indent = itertools.count(), 1
+        self._numbers = itertools.count()
 
     def function(self, signature: str) -> str:
-        return f"INLINE {signature} {{\n" + "".join(f"{line}\n" for line in self.lines) + "}\n"
+        return f"INLINE {signature} {{\n" + "".join(f"{line}\n" for line in self._lines) + "}\n"
 
     def add(self, line: str) -> None:
-        self.lines.append("  " * self._indent + line)
+        self._lines.append("  " * self._depth + line)
 
     @contextmanager
-    def block(self, opening: str) -> Iterator[None]:
-        self.add(f"{opening} {{".lstrip())
-        self._indent, self.known, mask = self._indent + 1, self.known.new_child(), self.mask
+    def block(self, opening: str, mask: str | None = None) -> Iterator[None]:
+        """A scope in braces, within which `mask` may narrow the lanes."""
+        self.add(f"{opening} {{")
+        outer_mask = self._mask
+        self._mask = mask or outer_mask
+        self._depth += 1
+        self.known = self.known.new_child()
         yield
-        self._indent, self.known, self.mask = self._indent - 1, self.known.parents, mask
+        self.known = self.known.parents
+        self._depth -= 1
+        self._mask = outer_mask
         self.add("}")
 
     def variable(self, index: Index) -> str:
         return self._variables.setdefault(index, f"i{len(self._variables)}")
 
     def decode(self, group: Group, position: str) -> None:
-        """Declares the indices of a flat position."""
+        """Declares the indices of a flat position. The position's variable is consumed."""
         for index in reversed(group[1:]):
             extent = f"(count){self.frame.size(index.extent)}"
             self.add(f"offset {self.variable(index)} = {position} % {extent}; {position} /= {extent};")
@@ -63,94 +75,116 @@ class Body:
             self.add(f"offset {self.variable(group[0])} = {position};")
 
     def position(self, where: Affine) -> str:
-        """Of the first lane."""
+        """The affine's value at the first lane."""
         factors = dict(where.terms)
-        terms = [
-            name if index == self.along and factors[index] == 1 else f"{name} * {self.frame.size(factors[index])}"
-            for index, name in self._variables.items()
-            if index in factors
-        ]
-        assert len(terms) == len(factors)
-        return " + ".join([*terms, self.frame.size(where.constant)] if where.constant else terms) or "0"
+        assert factors.keys() <= self._variables.keys()
+        terms = []
+        for index, name in self._variables.items():
+            if index == self.along and factors.get(index) == 1:
+                terms.append(name)
+            elif index in factors:
+                terms.append(f"{name} * {self.frame.size(factors[index])}")
+        if where.constant:
+            terms.append(self.frame.size(where.constant))
+        return " + ".join(terms) or "0"
 
     def address(self, load: Load) -> str:
         return f"{self.frame.tensor(load.tensor)} + ({self.position(load.subscripts[0])})"
 
     def holds(self, bound: Bound, lane: str = "") -> str:
+        """The test of a bound at the first lane, or at another."""
         where, size = bound
         further = f" + ({lane}) * {self.frame.size(where.factor(self.along))}" if lane else ""
         return f"inside({self.position(where)}{further}, {self.frame.size(size)})"
 
-    def declared(self, text: str | None = None) -> str:
+    def declare(self, initial: str | None = None) -> str:
+        """Declares a value, and returns its name."""
         name = f"v{next(self._numbers)}"
-        self.add(f"vec {name}[U];" + (f" EACH {name}[u] = {text};" if text else ""))
+        self.add(f"vec {name}[U]; EACH {name}[u] = {initial};" if initial else f"vec {name}[U];")
         return name
 
     def value(self, value: Value) -> str:
-        """As an expression of `u`."""
+        """Computes a value unless it is in scope already, and returns it as an expression of `u`."""
         if value not in self.known:
-            self.known[value] = literal(value.number) if isinstance(value, Constant) else f"{self._computed(value)}[u]"
+            self.known[value] = literal(value.number) if isinstance(value, Constant) else f"{self._compute(value)}[u]"
         return self.known[value]
 
     def store(self, place: Load, value: Value) -> None:
-        name = self.declared(self.value(value))
-        self.add(self._access(("STORE", "SCATTER"), name, place))
+        self._access("STORE", "SCATTER", self.declare(self.value(value)), place)
 
-    def _computed(self, value: Value) -> str:
+    def _compute(self, value: Value) -> str:
         match value:
             case Position(where):
-                return self.declared(f"ramp({self.position(where)}, {self._step(where)}, u)")
+                return self.declare(f"ramp({self.position(where)}, {self._step(where)}, u)")
             case Load() if self.along not in value.free:
-                return self.declared(f"broadcast({self.address(value)})")
+                return self.declare(f"broadcast({self.address(value)})")
             case Load():
-                self.add(self._access(("LOAD", "GATHER"), name := self.declared(), value))
+                name = self.declare()
+                self._access("LOAD", "GATHER", name, value)
                 return name
             case Call(function, arguments):
-                return self.declared(applied(function, *map(self.value, arguments)))
+                return self.declare(applied(function, *map(self.value, arguments)))
             case Guard():
                 return self._guarded(value)
         assert isinstance(value, Reduce)
-        name = self.declared(literal(REDUCTIONS[value.kind].identity))
+        return self._reduced(value)
+
+    def _reduced(self, reduction: Reduce) -> str:
+        total = self.declare(literal(REDUCTIONS[reduction.kind].identity))
         loops = []
-        for at, index in enumerate(value.indices):
+        for level, index in enumerate(reduction.indices):
+            name = self.variable(index)
             # A small window is compiled in and unrolled, so that its addresses and bounds leave the inner loop.
-            small, i = volume(value.indices[at:]) <= SMALL_WINDOW and not value.body.depth, self.variable(index)
-            end = index.extent if small else self.frame.size(index.extent)
-            loops.append(f"{'UNROLL ' * small}for (offset {i} = 0; {i} < {end}; {i}++)")
+            if volume(reduction.indices[level:]) <= MAX_UNROLLED_TERMS and not reduction.body.depth:
+                loops.append(f"UNROLL for (offset {name} = 0; {name} < {index.extent}; {name}++)")
+            else:
+                loops.append(f"for (offset {name} = 0; {name} < {self.frame.size(index.extent)}; {name}++)")
         with self.block(" ".join(loops)):
-            self.add(f"EACH {name}[u] = {applied(COMBINE[value.kind], f'{name}[u]', self.value(value.body))};")
-        return name
+            term = self.value(reduction.body)
+            self.add(f"EACH {total}[u] = {applied(COMBINE[reduction.kind], f'{total}[u]', term)};")
+        return total
 
     def _guarded(self, guard: Guard) -> str:
-        name, fill = self.declared(literal(guard.fill)), literal(guard.fill)
-        tests = [self.holds(bound) for bound in guard.bounds if self.along not in bound[0].indices]
-        mask = self._lanes([bound for bound in guard.bounds if self.along in bound[0].indices])
-        with self.block(f"if ({' && '.join(tests + [mask] * (mask != self.mask))})"):
-            self.mask, narrowed = mask, mask != self.mask
+        """A bound that all lanes share is a branch. One that differs between them also narrows the mask."""
+        fill = literal(guard.fill)
+        name = self.declare(fill)
+        lane_bounds = [(where, size) for where, size in guard.bounds if self.along in where.indices]
+        tests = [self.holds(bound) for bound in guard.bounds if bound not in lane_bounds]
+        mask = None
+        if lane_bounds:
+            mask = self._narrowed_mask(lane_bounds)
+            tests.append(mask)
+        with self.block(f"if ({' && '.join(tests)})", mask):
             result = self.value(guard.body)
-            self.add(f"EACH {name}[u] = {f'only({mask}, u, {result}, {fill})' if narrowed else result};")
+            if mask:
+                result = f"only({mask}, u, {result}, {fill})"
+            self.add(f"EACH {name}[u] = {result};")
         return name
 
-    def _lanes(self, bounds: Sequence[Bound]) -> str:
-        if not bounds:
-            return self.mask
-        masks = (f"within({self.position(w)}, {self._step(w)}, {self.frame.size(size)}, U)" for w, size in bounds)
-        self.add(f"const lanes {(name := f'm{next(self._numbers)}')} = {self.mask} & {' & '.join(masks)};")
+    def _narrowed_mask(self, bounds: Sequence[Bound]) -> str:
+        name = f"m{next(self._numbers)}"
+        masks = [self._mask]
+        for where, size in bounds:
+            masks.append(f"within({self.position(where)}, {self._step(where)}, {self.frame.size(size)}, U)")
+        self.add(f"const lanes {name} = {' & '.join(masks)};")
         return name
 
     def _step(self, where: Affine) -> str:
+        """How far the affine moves from one lane to the next."""
         factor = where.factor(self.along)
         return str(factor) if factor in (0, 1) else self.frame.size(factor)
 
-    def _access(self, macros: tuple[str, str], name: str, load: Load) -> str:
-        if stride(load, self.along) == 1 and (self.frame.language == "c" or aligned(load, self.along, self._width)):
-            return f"{macros[0]}({name}, {self.address(load)}, {self.mask});"
-        return f"{macros[1]}({name}, {self.address(load)}, {self._step(load.subscripts[0])}, {self.mask});"
+    def _access(self, contiguous_macro: str, strided_macro: str, name: str, load: Load) -> None:
+        is_aligned = not self.frame.dialect.needs_aligned_vectors or aligned(load, self.along, self._width)
+        address = self.address(load)
+        if stride(load, self.along) == 1 and is_aligned:
+            self.add(f"{contiguous_macro}({name}, {address}, {self._mask});")
+        else:
+            self.add(f"{strided_macro}({name}, {address}, {self._step(load.subscripts[0])}, {self._mask});")
 
 
 def aligned(load: Load, along: Index, width: int) -> bool:
     """Whether each vector of `width` values starts at a multiple of that."""
-    (where,) = load.subscripts
-    return all(
-        step % width == 0 for step in (where.constant, *(f for i, f in where.terms if i != along and i.extent > 1))
-    )
+    (offset,) = load.subscripts
+    strides = [factor for index, factor in offset.terms if index != along and index.extent > 1]
+    return all(step % width == 0 for step in (offset.constant, *strides))

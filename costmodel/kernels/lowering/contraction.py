@@ -1,4 +1,4 @@
-"""Recognises a batched matrix product: y[batch, m, n] = epilogue(sum over k of x[batch, m, k] * w[batch, n, k])."""
+"""Recognises a batched GEMM: y[batch, m, n] = epilogue(sum over k of x[batch, m, k] * w[batch, n, k])."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -7,12 +7,27 @@ from functools import cached_property, reduce
 from typing import NamedTuple
 
 from costmodel.kernels.lowering.loops import Group, coalesced, loads, stride, with_offsets
-from costmodel.tasks.affine import Affine, Index, plain, row_major, volume
-from costmodel.tasks.formula import Call, Guard, Load, Reduce, Shape, Value, call, factors, rewritten, substituted, walk
+from costmodel.kernels.lowering.row_wise import has_guarded_reduction
+from costmodel.tasks.affine import Affine, plain, row_major, volume
+from costmodel.tasks.formula import (
+    Call,
+    Guard,
+    Load,
+    Reduce,
+    Shape,
+    Value,
+    call,
+    factors,
+    overhangs,
+    rewritten,
+    substituted,
+    walk,
+)
 
-ACCUMULATOR = Load("sums", (Affine(),))  # stands for the product in an epilogue
-MOST_FACTORS = 6
-FEWEST_WORTH_TILING = 4  # rows, columns and terms
+ACCUMULATOR = Load("sums", (Affine(),))  # stands for the sum in an epilogue
+MAX_FACTORS = 6  # of a sum; every way to share them between two operands is tried
+MAX_IMAGE_PIXELS = 2**31 - 1  # with the padding; the kernels count them in 32 bits
+MIN_TILED_EXTENT = 4  # of the rows, the columns and the terms
 
 
 class Image(NamedTuple):
@@ -48,6 +63,7 @@ class Access:
 
     @property
     def run(self) -> int:
+        """How many positions follow one another along the innermost index."""
         return self.along[-1].extent
 
     @cached_property
@@ -61,15 +77,15 @@ class Access:
     @property
     def gathers(self) -> int:
         """How many of its loads and stores go lane by lane."""
-        return sum(stride(load, self.along[-1]) not in (0, 1) for load in loads(*self.values))
+        return len([load for load in loads(*self.values) if stride(load, self.along[-1]) not in (0, 1)])
 
 
 @dataclass(frozen=True)
 class Operand:
     value: Value  # with offsets
     batch: Group
-    own: Group
-    summed: Group
+    own: Group  # the indices of M for x, and of N for w
+    summed: Group  # those of K
     image: Image | None
 
     @cached_property
@@ -78,7 +94,7 @@ class Operand:
 
     @cached_property
     def along_runs(self) -> Access:
-        """Along K too, in the longest runs: a whole row of a filter is one."""
+        """Like `along_k`, but with the longest runs: a whole row of a filter is one."""
         return Access.of([self.value], self.batch, self.own, self.summed, through_guards=True)
 
     @cached_property
@@ -112,7 +128,7 @@ class Operand:
         return self._is_dense((*self.summed, *self.own))
 
     def _is_dense(self, order: Group) -> bool:
-        return isinstance(self.value, Load) and _same(self.value.subscripts[0], row_major(order))
+        return isinstance(self.value, Load) and _same_offsets(self.value.subscripts[0], row_major(order))
 
 
 @dataclass(frozen=True)
@@ -136,88 +152,106 @@ class Contraction:
 
     @cached_property
     def stores_matrix(self) -> bool:
-        return _same(self.place.subscripts[0], row_major((*self.x.own, *self.w.own)))
+        """Whether the output is one dense [M, N] array."""
+        return _same_offsets(self.place.subscripts[0], row_major((*self.x.own, *self.w.own)))
 
 
-def contraction_of(value: Value, output: Load, indices: Group, shapes: Mapping[str, Shape]) -> Contraction | None:
-    if value.depth != 1:
+def match_contraction(value: Value, output: Load, indices: Group, shapes: Mapping[str, Shape]) -> Contraction | None:
+    """None unless the value has just one reduction: a sum of products, with a result for each output."""
+    reductions = [part for part in walk(value) if isinstance(part, Reduce)]
+    if len(reductions) != 1 or has_guarded_reduction(value):
         return None
-    product, *others = (part for part in walk(value) if isinstance(part, Reduce))
-    if others or any(isinstance(part, Guard) and part.depth for part in walk(value)) or not (sides := _sides(product)):
+    (reduction,) = reductions
+    pair = _operand_pair(reduction)
+    if pair is None:
         return None
-    x, w = sides
-    used = [index for index in indices if index in product.free]
+    x, w = pair
+    used = [index for index in indices if index in reduction.free]
     if volume(used) < volume(indices) or x.free & set(used) == w.free & set(used):
         return None
     if used[-1] not in w.free:  # vectors of the output run along N
         x, w = w, x
     batch = tuple(index for index in used if index in x.free and index in w.free)
-    flat = [with_offsets(side, shapes) for side in (x, w)]
-    summed = _summed_in_order(product.indices, flat)
-    operands = []
-    for side, offsets in zip((x, w), flat, strict=True):
+    summed = _summed_in_order(reduction.indices, [with_offsets(x, shapes), with_offsets(w, shapes)])
+
+    def operand(side: Value) -> Operand:
         own = tuple(index for index in used if index in side.free and index not in batch)
-        operands.append(Operand(offsets, batch, own, summed, _image(side, own, summed, shapes)))
+        return Operand(with_offsets(side, shapes), batch, own, summed, _match_image(side, own, summed, shapes))
+
     unused = dict.fromkeys(set(indices) - set(used), Affine())  # each has extent 1
-    epilogue, place = (
-        substituted(with_offsets(part, {**shapes, ACCUMULATOR.tensor: (1,)}), unused)
-        for part in (rewritten(value, lambda part: ACCUMULATOR if part is product else part), output)
-    )
+    epilogue = rewritten(value, lambda part: ACCUMULATOR if part is reduction else part)
+    epilogue = substituted(with_offsets(epilogue, {**shapes, ACCUMULATOR.tensor: (1,)}), unused)
+    place = substituted(with_offsets(output, shapes), unused)
     assert isinstance(place, Load)
-    return Contraction(operands[0], operands[1], epilogue, place)
+    return Contraction(operand(x), operand(w), epilogue, place)
 
 
 def is_worth_tiling(reduction: Reduce) -> bool:
-    """Whether it is a product in which both operands are used many times."""
-    if not (sides := _sides(reduction)):
+    """Whether it is a GEMM in which both operands are used many times."""
+    pair = _operand_pair(reduction)
+    if pair is None:
         return False
-    x, w = (side.free & reduction.free for side in sides)
-    return min(volume(x - w), volume(w - x), volume(reduction.indices)) >= FEWEST_WORTH_TILING
+    x, w = (side.free & reduction.free for side in pair)
+    return min(volume(x - w), volume(w - x), volume(reduction.indices)) >= MIN_TILED_EXTENT
 
 
-def _sides(reduction: Reduce) -> tuple[Value, Value] | None:
-    """A sum's factors as the two smallest operands."""
-    parts = list(itertools.islice(factors(reduction.body), MOST_FACTORS + 1))
-    if reduction.kind != "sum" or not 2 <= len(parts) <= MOST_FACTORS:
+def _operand_pair(reduction: Reduce) -> tuple[Value, Value] | None:
+    """Shares a sum's factors between two operands, so that those are as small as they can be."""
+    parts = list(itertools.islice(factors(reduction.body), MAX_FACTORS + 1))
+    if reduction.kind != "sum" or not 2 <= len(parts) <= MAX_FACTORS:
         return None
+    first, *others = parts
+    pairs = []
+    for goes_right in itertools.product((False, True), repeat=len(others)):
+        left = [first, *(part for part, moved in zip(others, goes_right, strict=True) if not moved)]
+        right = list(itertools.compress(others, goes_right))
+        if right:
+            pairs.append((_multiplied(left), _multiplied(right)))
+    usable = [pair for pair in pairs if all(not side.free.isdisjoint(reduction.indices) for side in pair)]
+    return min(usable, key=lambda pair: sum(volume(side.free) for side in pair), default=None)
 
-    def side(choices: Sequence[int], chosen: int) -> Value:
-        return reduce(lambda a, b: call("mul", a, b), (p for p, c in zip(parts, choices, strict=True) if c == chosen))
 
-    choices = [(0, *rest) for rest in itertools.product((0, 1), repeat=len(parts) - 1) if any(rest)]
-    pairs = [(side(choice, 0), side(choice, 1)) for choice in choices]
-    usable = [pair for pair in pairs if all(not part.free.isdisjoint(reduction.indices) for part in pair)]
-    return min(usable, key=lambda pair: sum(volume(part.free) for part in pair), default=None)
+def _multiplied(parts: Sequence[Value]) -> Value:
+    return reduce(lambda a, b: call("mul", a, b), parts)
 
 
 def _summed_in_order(summed: Group, operands: Sequence[Value]) -> Group:
-    """As the first operand that is contiguous along one of them stores them."""
+    """Orders the summed indices as they lie in the first operand that is contiguous along one of them."""
     for load in loads(*operands):
-        if any(stride(load, index) == 1 < index.extent for index in summed):
+        if any(stride(load, index) == 1 and index.extent > 1 for index in summed):
             return tuple(sorted(summed, key=lambda index: -abs(stride(load, index))))
     return summed
 
 
-def _image(value: Value, own: Group, summed: Group, shapes: Mapping[str, Shape]) -> Image | None:
+def _match_image(value: Value, own: Group, summed: Group, shapes: Mapping[str, Shape]) -> Image | None:
+    """None unless the operand is exactly x[b, step*p + r - padding, step*q + s - padding, c], for all of an image."""
     load = value.body if isinstance(value, Guard) else value
-    if not isinstance(load, Load) or (len(load.subscripts), len(own), len(summed)) != (4, 3, 3):
+    if not isinstance(load, Load) or len(load.subscripts) != 4 or len(own) != 3 or len(summed) != 3:
         return None
-    (b, p, q), (r, s, c), (images, height, width, channels) = own, summed, shapes[load.tensor]
-    step, padding = load.subscripts[1].factor(p), -load.subscripts[1].constant
-    rows, columns = (Affine.of([(at, step), (tap, 1)], -padding) for at, tap in ((p, r), (q, s)))
-    if load.subscripts != (plain(b), rows, columns, plain(c)) or step < 1 or padding < 0:
+    b, p, q = own
+    r, s, c = summed
+    images, height, width, channels = shapes[load.tensor]
+    step = load.subscripts[1].factor(p)
+    padding = -load.subscripts[1].constant
+    row = Affine.of([(p, step), (r, 1)], -padding)
+    column = Affine.of([(q, step), (s, 1)], -padding)
+    if load.subscripts != (plain(b), row, column, plain(c)) or step < 1 or padding < 0:
         return None
-    bounds = {(where, size) for where, size in ((rows, height), (columns, width)) if not where.within(size)}
-    sides = [(side + 2 * padding - r.extent) // step + 1 for side in (height, width)]
-    if [b.extent, p.extent, q.extent, s.extent, c.extent] != [images, *sides, r.extent, channels]:
+    padded_height = height + 2 * padding
+    padded_width = width + 2 * padding
+    rows = (padded_height - r.extent) // step + 1
+    columns = (padded_width - r.extent) // step + 1
+    if (b.extent, p.extent, q.extent, s.extent, c.extent) != (images, rows, columns, r.extent, channels):
         return None
-    fits = images * (height + 2 * padding) * (width + 2 * padding) < 2**31  # the kernels count pixels in 32 bits
-    exact = bounds == set(value.bounds if isinstance(value, Guard) else ())
-    return Image(height, width, channels, p.extent, q.extent, r.extent, step, padding) if fits and exact else None
+    bounds = value.bounds if isinstance(value, Guard) else ()
+    if set(bounds) != set(overhangs(load, shapes[load.tensor])):
+        return None
+    if images * padded_height * padded_width > MAX_IMAGE_PIXELS:
+        return None
+    return Image(height, width, channels, rows, columns, r.extent, step, padding)
 
 
-def _same(a: Affine, b: Affine) -> bool:
-    def moving(affine: Affine) -> tuple[set[tuple[Index, int]], int]:
-        return {term for term in affine.terms if term[0].extent > 1}, affine.constant
-
-    return moving(a) == moving(b)
+def _same_offsets(a: Affine, b: Affine) -> bool:
+    """Whether they are equal but for indices of extent 1, which are always 0."""
+    difference = Affine.total([(a, 1), (b, -1)])
+    return difference.lowest == difference.highest == 0

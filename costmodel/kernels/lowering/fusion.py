@@ -6,58 +6,67 @@ from functools import lru_cache
 
 from costmodel.kernels.lowering.inliner import Inliner
 from costmodel.kernels.lowering.loops import loads
-from costmodel.kernels.lowering.splitter import in_shares, separated
+from costmodel.kernels.lowering.splitter import in_two_levels, separated
 from costmodel.kernels.lowering.stage import Stage, Tensor
 from costmodel.tasks.formula import Call, Formula, Statement, walk
 from costmodel.tasks.operators import Operator
 
-MOST_FUSIONS = 8
+MAX_FUSIONS = 8
+MAX_SINGLE_OPERANDS = 16  # of the statements that are each tried as the only one stored by choice
 
 Fusion = tuple[Stage, ...]
-Stored = frozenset[str]
+Stored = frozenset[str]  # the statements whose tensors are written to memory; all others are inlined
 
 
 def fusions(task: Operator) -> tuple[Fusion, ...]:
-    """The most fused comes first."""
+    """The task's fusions, the most fused first. Records name a fusion by its position here."""
     return _fusions(task.formula, task.dtype or "float32", task.frozen)
 
 
 def fuses_whole(formula: Formula) -> Stage | None:
     """The formula as one kernel, if that is sound."""
-    stage = _Cutter(formula, "float32", frozenset()).stage(formula.output, frozenset())
+    stage = _Partitioner(formula, "float32", frozenset()).stage(formula.output, frozenset())
     return stage if stage.is_sound else None
 
 
 @lru_cache(maxsize=4096)
 def _fusions(formula: Formula, dtype: str, frozen: frozenset[int]) -> tuple[Fusion, ...]:
     found: dict[Fusion, None] = {}
-    for cutter, stored in dict.fromkeys(_choices(formula, dtype, frozen)):
-        found.setdefault(cutter.fusion(cutter.fewest(stored)))
-        if len(found) == MOST_FUSIONS:
+    for partitioner, chosen in dict.fromkeys(_choices(formula, dtype, frozen)):
+        found.setdefault(partitioner.fusion(partitioner.completed(chosen)))
+        if len(found) == MAX_FUSIONS:
             break
     return tuple(found)
 
 
-def _choices(formula: Formula, dtype: str, frozen: frozenset[int]) -> Iterator[tuple["_Cutter", Stored]]:
+def _choices(formula: Formula, dtype: str, frozen: frozenset[int]) -> Iterator[tuple["_Partitioner", Stored]]:
     """What each fusion stores by choice. It may have to store more."""
     fine = separated(formula)
-    cutter, (shared, shares) = _Cutter(fine, dtype, frozen), in_shares(fine)
-    yield cutter, frozenset()
+    partitioner = _Partitioner(fine, dtype, frozen)
+    yield partitioner, frozenset()
+
+    two_level_formula, shares = in_two_levels(fine)
     if shares:
-        yield _Cutter(shared, dtype, frozen), shares
-    needed = cutter.fewest(frozenset())
-    optional = [s.name for s in fine.statements[:-1] if s.name not in needed and _computes(s)]
-    operands = {name for s in fine.statements if s.value.depth for name in s.reads}
-    yield cutter, frozenset(name for name in optional if name in cutter.constant)
-    yield cutter, frozenset(name for name in optional if name in operands)
-    yield cutter, frozenset(s.name for s in fine.statements if s.name in optional and s.value.depth)
-    yield cutter, frozenset(name for name in optional if name in formula.shapes)
-    yield from ((cutter, frozenset([name])) for name in optional[: 2 * MOST_FUSIONS] if name in operands)
+        yield _Partitioner(two_level_formula, dtype, frozen), shares
+
+    required = partitioner.completed(frozenset())
+    optional = [
+        statement.name for statement in fine.statements[:-1] if statement.name not in required and _computes(statement)
+    ]
+    reductions = [statement for statement in fine.statements if statement.value.depth]
+    operands = {name for statement in reductions for name in statement.reads}
+    results = {statement.name for statement in reductions}
+    named_by_user = formula.shapes.keys()
+    for names in (partitioner.frozen_tensors, operands, results, named_by_user):
+        yield partitioner, frozenset(optional).intersection(names)
+    for name in optional[:MAX_SINGLE_OPERANDS]:
+        if name in operands:
+            yield partitioner, frozenset([name])
 
 
 def _computes(statement: Statement) -> bool:
-    """A view is never worth a kernel."""
-    return bool(statement.value.depth) or any(isinstance(part, Call) for part in walk(statement.value))
+    """Whether it is more than a view, which is never worth a kernel."""
+    return statement.value.depth > 0 or any(isinstance(part, Call) for part in walk(statement.value))
 
 
 def _read_in_float32(stage: Stage) -> set[str]:
@@ -68,30 +77,35 @@ def _read_in_float32(stage: Stage) -> set[str]:
     return {load.tensor for load in loads(stage.contraction.epilogue, *computed)}
 
 
-class _Cutter:
+class _Partitioner:
+    """Turns a formula into stages, given the statements to store."""
+
     def __init__(self, formula: Formula, dtype: str, frozen: frozenset[int]) -> None:
-        self._formula, self._dtype = formula, dtype
+        self._formula = formula
+        self._dtype = dtype
         self._statements = {statement.name: statement for statement in formula.statements}
         self._inliners: dict[Stored, Inliner] = {}
-        self.constant = {formula.inputs[at][0] for at in frozen}
+        self.frozen_tensors = {formula.inputs[position][0] for position in frozen}
         for statement in formula.statements[:-1]:
-            if frozen and self.constant.issuperset(statement.reads):
-                self.constant.add(statement.name)
+            if frozen and self.frozen_tensors.issuperset(statement.reads):
+                self.frozen_tensors.add(statement.name)
 
     def stage(self, statement: Statement, stored: Stored) -> Stage:
-        value = self._inliners.setdefault(stored, Inliner(self._formula, stored)).value(statement.name)
+        if stored not in self._inliners:
+            self._inliners[stored] = Inliner(self._formula, stored)
+        value = self._inliners[stored].value(statement.name)
         names = [*dict.fromkeys(load.tensor for load in loads(value)), statement.name]
-        tensors = (Tensor(name, self._formula.shapes[name], self._dtype, name in self.constant) for name in names)
+        tensors = (Tensor(name, self._formula.shapes[name], self._dtype, name in self.frozen_tensors) for name in names)
         return Stage(tuple(tensors), statement.indices, value, self._dtype)
 
-    def fewest(self, stored: Stored) -> Stored:
-        """Going forward, stores what a statement reads only where computing it in place would be unsound."""
+    def completed(self, stored: Stored) -> Stored:
+        """Adds what must be stored too: going forward, only what it would be unsound to compute in place."""
         for statement in self._formula.statements:
-            while not self.stage(statement, stored).is_sound and (pending := self._pending(statement, stored)):
-                enough = (name for name in pending if self.stage(statement, stored | {name}).is_sound)
-                stored |= {next(enough, pending[0])}
-        while twice := self._products_computed_twice(stored):
-            stored |= {twice[-1]}
+            while not self.stage(statement, stored).is_sound and (candidates := self._storable(statement, stored)):
+                sufficient = (name for name in candidates if self.stage(statement, stored | {name}).is_sound)
+                stored |= {next(sufficient, candidates[0])}
+        while repeated := self._repeated_gemms(stored):
+            stored |= {repeated[-1]}
         return stored
 
     def fusion(self, stored: Stored) -> Fusion:
@@ -101,24 +115,32 @@ class _Cutter:
         """
         stages = [self.stage(statement, stored) for statement in self._kernels(stored)]
         wide = {name for stage in stages for name in _read_in_float32(stage) if name in stored}
-        return tuple(
-            replace(stage, tensors=tuple(replace(t, dtype="float32") if t.name in wide else t for t in stage.tensors))
-            for stage in stages
-        )
+
+        def widened(tensor: Tensor) -> Tensor:
+            return replace(tensor, dtype="float32") if tensor.name in wide else tensor
+
+        return tuple(replace(stage, tensors=tuple(map(widened, stage.tensors))) for stage in stages)
 
     def _kernels(self, stored: Stored) -> list[Statement]:
-        return [s for s in self._formula.statements if s.name in stored or s is self._formula.output]
+        *others, output = self._formula.statements
+        return [*(statement for statement in others if statement.name in stored), output]
 
-    def _pending(self, statement: Statement, stored: Stored) -> list[str]:
-        """What it reads that could be stored, those with reductions first."""
+    def _storable(self, statement: Statement, stored: Stored) -> list[str]:
+        """What the statement reads that could still be stored, those with reductions first."""
         names = [name for name in statement.reads if name in self._statements and name not in stored]
         return sorted(names, key=lambda name: not self.stage(self._statements[name], stored).value.depth)
 
-    def _products_computed_twice(self, stored: Stored) -> list[str]:
-        users: dict[str, set[str]] = {statement.name: {statement.name} for statement in self._kernels(stored)}
+    def _repeated_gemms(self, stored: Stored) -> list[str]:
+        """The statements with a large GEMM that are inlined into more than one kernel."""
+        kernels_of: dict[str, set[str]] = {name: set() for name in self._formula.shapes}
+        for statement in self._kernels(stored):
+            kernels_of[statement.name].add(statement.name)
         for statement in reversed(self._formula.statements):
             for name in statement.reads:
                 if name not in stored:
-                    users.setdefault(name, set()).update(users.get(statement.name, ()))
-        repeated = [s for s in self._formula.statements if len(users.get(s.name, ())) > 1]
-        return [s.name for s in repeated if self.stage(s, stored).has_large_gemm]
+                    kernels_of[name] |= kernels_of[statement.name]
+        return [
+            statement.name
+            for statement in self._formula.statements
+            if len(kernels_of[statement.name]) > 1 and self.stage(statement, stored).has_large_gemm
+        ]

@@ -8,28 +8,47 @@ from costmodel.kernels.lowering.loops import Group, coalesced, loads, stride, wi
 from costmodel.tasks.affine import Index
 from costmodel.tasks.formula import Load, Shape, Value
 
-SHORT = 8  # a last axis under this wastes most of a vector
+MIN_VECTOR_EXTENT = 8  # a shorter axis wastes most of a vector
 
 
 @dataclass(frozen=True)
 class Nest:
+    """for outer: for row: for column: place = value"""
+
     outer: Group
     row: Index
-    column: Index  # which vectors run along
+    column: Index  # vectors run along it
     value: Value
     place: Load
 
 
 def nests_of(value: Value, output: Load, indices: Group, shapes: Mapping[str, Shape]) -> tuple[Nest, ...]:
-    """With vectors along the output's last axis; and along another, if that one is short or an input runs there."""
-    group, (value, place) = coalesced(indices, [with_offsets(part, shapes) for part in (value, output)], "point")
+    """The nest whose vectors run along the output's last axis, and perhaps its transpose.
+
+    The transpose is offered if that axis is short, or if an input is contiguous along another.
+    """
+    loops, (value, place) = coalesced(indices, [with_offsets(value, shapes), with_offsets(output, shapes)], "point")
     assert isinstance(place, Load)
-    *others, last = group
-    largest_first = sorted(loads(value), key=lambda load: -math.prod(shapes[load.tensor]))
-    contiguous = [
-        i for load in largest_first if stride(load, last) not in (0, 1) for i in others if stride(load, i) == 1
-    ]
-    second = next(iter(contiguous), others[-1] if others else Index("row", 1))
+    *others, last = loops
+    contiguous = _contiguous_index(value, others, last, shapes)
+    if contiguous:
+        second = contiguous
+    elif others:
+        second = others[-1]
+    else:
+        second = Index("row", 1)
     outer = tuple(index for index in others if index != second)
-    nests = Nest(outer, second, last, value, place), Nest(outer, last, second, value, place)
-    return nests if contiguous or (others and last.extent < SHORT) else nests[:1]
+    nest = Nest(outer, second, last, value, place)
+    if contiguous or (others and last.extent < MIN_VECTOR_EXTENT):
+        return nest, Nest(outer, last, second, value, place)
+    return (nest,)
+
+
+def _contiguous_index(value: Value, others: list[Index], last: Index, shapes: Mapping[str, Shape]) -> Index | None:
+    """The index along which the largest input that is strided along `last` is contiguous."""
+    for load in sorted(loads(value), key=lambda load: -math.prod(shapes[load.tensor])):
+        if stride(load, last) not in (0, 1):
+            for index in others:
+                if stride(load, index) == 1:
+                    return index
+    return None

@@ -1,4 +1,4 @@
-"""Finer statements, so that a kernel can end wherever it might pay to store a tensor."""
+"""Splits statements into finer ones, so that a kernel can end wherever it might pay to store a tensor."""
 
 import math
 
@@ -8,77 +8,99 @@ from costmodel.tasks.affine import Affine, Index, volume
 from costmodel.tasks.formula import Call, Formula, Position, Reduce, Statement, Value, call, substituted
 from costmodel.tasks.functions import REDUCTIONS
 
-LONG_REDUCTION = 4096  # terms for each output, beyond which few outputs leave a device idle
-FEW_OUTPUTS = 1024
-MOST_SHARES = 256
+# A reduction with this many terms for each of this few outputs leaves most of a device idle.
+MIN_TWO_LEVEL_TERMS = 4096
+MAX_TWO_LEVEL_OUTPUTS = 1024
+MAX_SHARES = 256
 
 
 def separated(formula: Formula) -> Formula:
-    """Each reduction, and each computed operand of a product, as a statement of its own."""
+    """Gives each reduction, and each computed operand of a GEMM, a statement of its own.
+
+    For example, `y[i,j] = relu(sum(exp(x[i,k]) * w[j,k]))` becomes
+    `s0[i,k] = exp(x[i,k]); s1[i,j] = sum(s0[i,k] * w[j,k]); y[i,j] = relu(s1[i,j])`.
+    """
     statements: list[Statement] = []
-    named: dict[tuple[Group, Value], Statement] = {}
+    extracted: dict[tuple[Group, Value], Statement] = {}
 
-    def stored(value: Value, scope: Group) -> Value:
-        key = tuple(index for index in scope if index in value.free), value
-        if key not in named:
-            named[key] = Statement(f"s{len(named)}", *key)
-            statements.append(named[key])
-        return named[key].load
+    def extract(value: Value, scope: Group) -> Value:
+        indices = tuple(index for index in scope if index in value.free)
+        if (indices, value) not in extracted:
+            statements.append(Statement(f"s{len(extracted)}", indices, value))
+            extracted[indices, value] = statements[-1]
+        return extracted[indices, value].load
 
-    def operands(value: Value, scope: Group) -> Value:
-        if isinstance(value, Call) and value.function == "mul":
-            return call("mul", *(operands(factor, scope) for factor in value.arguments))
+    def extract_operands(value: Value, scope: Group) -> Value:
+        if not isinstance(value, Call):
+            return value
+        if value.function == "mul":
+            return call("mul", *(extract_operands(factor, scope) for factor in value.arguments))
         # Storing a window's values would multiply their number.
-        windowed = any(len(where.terms) > 1 for load in loads(value) for where in load.subscripts)
-        return stored(value, scope) if isinstance(value, Call) and loads(value) and not windowed else value
+        is_window = any(len(where.terms) > 1 for load in loads(value) for where in load.subscripts)
+        return extract(value, scope) if loads(value) and not is_window else value
 
-    def split(value: Value, scope: Group, outermost: bool = False) -> Value:
+    def split(value: Value, scope: Group, is_whole_statement: bool = False) -> Value:
         if not isinstance(value, Reduce):
             return value.rebuilt(tuple(split(operand, scope) for operand in value.operands), value.affines)
-        inner = (*scope, *value.indices)
-        body = split(value.body, inner)
-        result = Reduce(value.kind, value.indices, operands(body, inner) if is_worth_tiling(value) else body)
-        return result if outermost and volume(result.free) == volume(scope) else stored(result, scope)
+        inner_scope = (*scope, *value.indices)
+        body = split(value.body, inner_scope)
+        if is_worth_tiling(value):
+            body = extract_operands(body, inner_scope)
+        reduction = Reduce(value.kind, value.indices, body)
+        if is_whole_statement and volume(reduction.free) == volume(scope):
+            return reduction
+        return extract(reduction, scope)
 
     for statement in formula.statements:
-        value = split(statement.value, statement.indices, outermost=True)
+        value = split(statement.value, statement.indices, is_whole_statement=True)
         statements.append(Statement(statement.name, statement.indices, value))
     return Formula(formula.inputs, tuple(statements))
 
 
-def in_shares(formula: Formula) -> tuple[Formula, frozenset[str]]:
-    """Long reductions with few outputs as two: over each share of the terms, then over the shares.
+def in_two_levels(formula: Formula) -> tuple[Formula, frozenset[str]]:
+    """Splits each long reduction with few outputs in two: over each share of its terms, and then over the shares.
 
-    It takes a separated formula, and also returns the names of the shares, which must be stored.
+    It takes a `separated` formula. It also returns the names of the shares' tensors, which must be stored.
     """
-    statements, names = [], set()
+    statements = []
+    share_names = set()
     for statement in formula.statements:
-        node = statement.value
+        reduction = statement.value
         if (
-            isinstance(node, Reduce)
-            and volume(node.indices) >= LONG_REDUCTION
-            and volume(statement.indices) <= FEW_OUTPUTS
-            and not is_worth_tiling(node)
+            isinstance(reduction, Reduce)
+            and volume(reduction.indices) >= MIN_TWO_LEVEL_TERMS
+            and volume(statement.indices) <= MAX_TWO_LEVEL_OUTPUTS
+            and not is_worth_tiling(reduction)
         ):
-            shares, statement = _shared(statement, node)
-            statements.append(shares)
-            names.add(shares.name)
-        statements.append(statement)
-    return Formula(formula.inputs, tuple(statements)), frozenset(names)
+            shares, total = _two_levels(statement, reduction)
+            statements += [shares, total]
+            share_names.add(shares.name)
+        else:
+            statements.append(statement)
+    return Formula(formula.inputs, tuple(statements)), frozenset(share_names)
 
 
-def _shared(statement: Statement, node: Reduce) -> tuple[Statement, Statement]:
-    long = max(node.indices, key=lambda index: index.extent)
-    most = min(MOST_SHARES, math.isqrt(volume(node.indices)) // 4, long.extent)
-    count = next((count for count in range(most, most // 2, -1) if long.extent % count == 0), most)
-    share, within = Index("share", count), Index(long.name, -(-long.extent // count))
+def _two_levels(statement: Statement, reduction: Reduce) -> tuple[Statement, Statement]:
+    kind = "sum" if reduction.kind == "mean" else reduction.kind
+    terms = volume(reduction.indices)
+    longest = max(reduction.indices, key=lambda index: index.extent)
+    share = Index("share", _share_count(terms, longest.extent))
+    within = Index(longest.name, -(-longest.extent // share.extent))
     position = Affine.of([(share, within.extent), (within, 1)])
-    kind, body = "sum" if node.kind == "mean" else node.kind, substituted(node.body, {long: position})
-    if not position.within(long.extent):
-        # As whole numbers, since float32 cannot tell large neighbours apart.
-        body = call("where", call("lt", Position(position.shifted(-long.extent)), 0), body, REDUCTIONS[kind].identity)
-    indices = tuple(within if index == long else index for index in node.indices)
+    body = substituted(reduction.body, {longest: position})
+    if not position.within(longest.extent):
+        # The subtraction is on whole numbers, since float32 cannot tell large neighbours apart.
+        is_term = call("lt", Position(position.shifted(-longest.extent)), 0)
+        body = call("where", is_term, body, REDUCTIONS[kind].identity)
+    indices = tuple(within if index == longest else index for index in reduction.indices)
     shares = Statement(f"{statement.name}.shares", (share, *statement.indices), Reduce(kind, indices, body))
     total: Value = Reduce(kind, (share,), shares.load)
-    total = call("div", total, volume(node.indices)) if node.kind == "mean" else total
+    if reduction.kind == "mean":
+        total = call("div", total, terms)
     return shares, Statement(statement.name, statement.indices, total)
+
+
+def _share_count(terms: int, extent: int) -> int:
+    """About a quarter of the root of the terms. A count that divides the extent is preferred, as it needs no mask."""
+    limit = min(MAX_SHARES, math.isqrt(terms) // 4, extent)
+    return next((count for count in range(limit, limit // 2, -1) if extent % count == 0), limit)

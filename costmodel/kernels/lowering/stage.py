@@ -4,15 +4,16 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from costmodel.kernels.lowering.contraction import ACCUMULATOR, Contraction, contraction_of, is_worth_tiling
+from costmodel.kernels.lowering.contraction import ACCUMULATOR, Contraction, is_worth_tiling, match_contraction
 from costmodel.kernels.lowering.loops import Group
 from costmodel.kernels.lowering.nest import Nest, nests_of
-from costmodel.kernels.lowering.row_wise import RowWise, row_wise_of
+from costmodel.kernels.lowering.row_wise import RowWise, match_row_wise
 from costmodel.tasks.affine import plain, volume
+from costmodel.tasks.dtypes import DTYPES
 from costmodel.tasks.formula import Load, Reduce, Shape, Value, walk
-from costmodel.tasks.operators import ITEM_BYTES
 
-MOST_PARTS = 256  # of one kernel's value; inlining can multiply them
+MAX_NODES = 256  # of one kernel's value; inlining can multiply them
+TERMS_PER_BYTE = 8.0  # roughly how many terms of a reduction take as long as moving one byte
 
 
 @dataclass(frozen=True)
@@ -24,15 +25,17 @@ class Tensor:
 
     @property
     def size_bytes(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+        return math.prod(self.shape) * DTYPES[self.dtype].item_bytes
 
 
 @dataclass(frozen=True)
 class Stage:
+    """output[indices] = value, where the value reads only tensors that are in memory."""
+
     tensors: tuple[Tensor, ...]  # what it reads, then its output
     indices: Group
     value: Value
-    dtype: str  # of the task, and so of a product's operands
+    dtype: str  # of the task, and so of a GEMM's operands
 
     @property
     def output(self) -> Tensor:
@@ -40,7 +43,7 @@ class Stage:
 
     @property
     def item_bytes(self) -> int:
-        return ITEM_BYTES[self.dtype]
+        return DTYPES[self.dtype].item_bytes
 
     @property
     def size_bytes(self) -> int:
@@ -51,11 +54,11 @@ class Stage:
 
     @cached_property
     def contraction(self) -> Contraction | None:
-        return contraction_of(*self._parts)
+        return match_contraction(*self._parts)
 
     @cached_property
     def row_wise(self) -> RowWise | None:
-        return row_wise_of(*self._parts)
+        return match_row_wise(*self._parts)
 
     @cached_property
     def nests(self) -> tuple[Nest, ...]:
@@ -67,6 +70,7 @@ class Stage:
 
     @cached_property
     def has_large_gemm(self) -> bool:
+        """Whether one of its reductions reuses both operands enough to be worth tiling."""
         return any(map(is_worth_tiling, self.reductions))
 
     @property
@@ -77,36 +81,37 @@ class Stage:
     @property
     def is_plain_gemm(self) -> bool:
         """Whether it is a `linear` or a `conv2d` and no more, however thin."""
-        product = self.contraction
-        return bool(
-            product
-            and product.epilogue is ACCUMULATOR
-            and (product.x.image or product.x.is_matrix())
-            and product.w.is_matrix()
-        )
+        gemm = self.contraction
+        if gemm is None or gemm.epilogue is not ACCUMULATOR:
+            return False
+        return (gemm.x.image is not None or gemm.x.is_matrix()) and gemm.w.is_matrix()
 
     @cached_property
-    def weight(self) -> float:
-        """By which stages are long or short on any device: their terms, and their bytes at a few terms each."""
-        return sum(volume(r.free) * volume(r.indices) for r in self.reductions) + 8.0 * self.size_bytes
+    def rough_cost(self) -> float:
+        """Its terms, and its bytes at a few terms each. It orders stages by their time, on no device in particular."""
+        terms = sum(volume(reduction.free) * volume(reduction.indices) for reduction in self.reductions)
+        return terms + TERMS_PER_BYTE * self.size_bytes
 
     @cached_property
     def nests_well(self) -> bool:
-        """Whether a plain nest computes no reduction twice."""
-        outermost = [
-            r for r in walk(self.value, enter=lambda part: not isinstance(part, Reduce)) if isinstance(r, Reduce)
-        ]
-        inner = [(r, part) for r in self.reductions for part in walk(r.body) if isinstance(part, Reduce)]
-        return all(volume(r.free) == volume(self.indices) for r in outermost) and all(
-            volume(part.free) >= volume(r.body.free) for r, part in inner
-        )
+        """Whether a plain loop nest computes no reduction twice."""
+        for part in walk(self.value, enter=lambda part: not isinstance(part, Reduce)):
+            if isinstance(part, Reduce) and volume(part.free) != volume(self.indices):
+                return False
+        for outer in self.reductions:
+            for part in walk(outer.body):
+                if isinstance(part, Reduce) and volume(part.free) < volume(outer.body.free):
+                    return False
+        return True
 
     @cached_property
     def is_sound(self) -> bool:
-        """Whether some family computes it in one kernel, without repeating a reduction or leaving a product untiled."""
-        if sum(1 for _ in walk(self.value)) > MOST_PARTS:
+        """Whether some family computes it in one kernel, without repeating a reduction or leaving a GEMM untiled."""
+        if len(list(walk(self.value))) > MAX_NODES:
             return False
-        return bool(self.contraction) or (not self.has_large_gemm and (self.nests_well or bool(self.row_wise)))
+        if self.contraction:
+            return True
+        return not self.has_large_gemm and (self.nests_well or self.row_wise is not None)
 
     @property
     def _parts(self) -> tuple[Value, Load, Group, dict[str, Shape]]:
