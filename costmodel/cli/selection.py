@@ -31,7 +31,7 @@ def selected_tasks(options: Options, compiled_for: Target | None = None) -> list
     dtype = names.dtype_name(options.text("dtype")) if options.given("dtype") else None
     selected = []
     for task, network in _listed(options, dtype, compiled_for):
-        if isinstance(task, Operator) and not task.dtype:
+        if task.is_operator and not task.dtype:
             task = task.with_dtype(dtype)
         selected.append((task, network))
     return selected

@@ -18,7 +18,7 @@ from costmodel.data.schedules import recorded_schedule
 from costmodel.data.tally import Tally
 from costmodel.kernels.schedule import Schedule
 from costmodel.programs import catalog
-from costmodel.tasks.operators import RecordedTask, Task
+from costmodel.tasks.operators import Task
 
 PROGRAM_COLUMNS = ["family", "family_version", "schedule"]
 RESULT_COLUMNS = ["status", "flags", "timing", "latency_us", "runs_us", "launches", "compile_s", "overhead_s"]
@@ -116,7 +116,7 @@ def _shipped_records_of(device: str) -> list[str]:
 
 def _is_current(task: Task, schedule: Schedule, version: int) -> bool:
     """Whether the recorded code is what would be built today. A task that is known only from records builds none."""
-    if isinstance(task, RecordedTask):
+    if not task.is_runnable:
         return True
     return catalog.program_id(task, schedule).family_version == version
 

@@ -12,12 +12,13 @@ from collectors.errors import TooLarge
 from costmodel.backends.registry import backend_of
 from costmodel.programs.check_inputs import CheckInputs, candidate_inputs
 from costmodel.tasks.errors import TaskError
-from costmodel.tasks.operators import GemmOperator, Operator
+from costmodel.tasks.operators import Operator
 from costmodel.tasks.reference import evaluate
 from costmodel.tasks.slabs import Slab, slabs
 
 MAX_LAUNCHES = 8  # in one timed replay
 FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
+OPERATION_ERROR = 2.5 * FLOAT32_EPSILON  # relative: a rounding, and two more steps in a function such as exp
 MAX_FLOAT32_TERMS = 1 << 16  # of a sum in a float32 reference, so that its drift stays far below a 16-bit rounding
 # By the dtype's bytes. However touchy a formula is, its check must be able to fail.
 MAX_TOLERANCE = {2: 0.08, 4: 0.004}
@@ -34,7 +35,7 @@ def operator_check_data(task: Operator, device: Device, seed: int = 0) -> CheckD
     """Seeded inputs, and the output that every program of the task must give for them. Threads may call it at once."""
     launches = launch_count(task, device)
     dtype = dtype_of(task.dtype)
-    terms = max(terms for _, _, terms in task.work)
+    terms = max(part.terms for part in task.work)
     precision = np.float32 if dtype.itemsize == 2 and terms <= MAX_FLOAT32_TERMS else np.float64
     require_memory(task.name, _needed_bytes(task, launches))
     parts = slabs(task.formula)
@@ -43,7 +44,7 @@ def operator_check_data(task: Operator, device: Device, seed: int = 0) -> CheckD
         largest = _largest_finite(expected)
         if largest is None or largest >= float(limits(dtype).max):
             continue
-        if isinstance(task, GemmOperator):
+        if task.is_gemm:
             # A few outputs can all cancel to nearly 0, while their rounding errors stay those of a typical one.
             scale = max(largest, 1.0)
             allowance = 0.0
@@ -71,9 +72,7 @@ def tolerance(dtype: np.dtype, terms: int) -> float:
 def launch_count(task: Operator, device: Device) -> int:
     """How many launches one timed replay has."""
     sizing = backend_of(device).replay_sizing
-    _, n, k = task.mnk
-    weights = n * k if isinstance(task, GemmOperator) else sum(task.tensor_bytes) / task.item_bytes
-    launch_flops = task.flops + sizing.flops_per_weight * weights
+    launch_flops = task.flops + sizing.flops_per_weight * task.streamed_values
     return max(sizing.min_launches, min(MAX_LAUNCHES, int(sizing.target_flops // launch_flops)))
 
 
@@ -134,7 +133,7 @@ class _RandomRounding:
         self._noise = self._random.uniform(-1, 1, NOISE_VALUES).astype(np.float32)
 
     def on_result(self, values: np.ndarray, terms: int) -> np.ndarray:
-        error = 2.5 * FLOAT32_EPSILON * _magnitudes(values)  # a rounding, and two steps in a function such as exp
+        error = OPERATION_ERROR * _magnitudes(values)
         if terms > 1:  # a sum's error is that of its terms, however much they cancel
             error += 2 * FLOAT32_EPSILON * math.sqrt(terms) * _magnitudes(values).mean()
         return self._moved(values, error)

@@ -65,12 +65,11 @@ class _Sampler:
         """Overwrites the last term of each logit. It shifts many logits alike, so the softmax stays spread out."""
         names = [name for name, _ in self.formula.inputs]
         for (name, axis), choices in zip(logit_axes.items(), (HARSH_QUERY_VALUES, HARSH_KEY_VALUES), strict=True):
-            array = inputs.arrays[names.index(name)]
-            widened = inputs.widened[names.index(name)]
-            last_term = (*[slice(None)] * axis, -1)
-            shape = array[last_term].shape
-            values = self.random.permutation(np.resize(choices, math.prod(shape))).reshape(shape)
-            array[last_term] = widened[last_term] = values
+            position = names.index(name)
+            last_terms = np.moveaxis(inputs.arrays[position], axis, 0)[-1:]
+            values = self.random.permutation(np.resize(choices, last_terms.size)).reshape(last_terms.shape)
+            last_terms[:] = values
+            np.moveaxis(inputs.widened[position], axis, 0)[-1:] = values
         return CheckInputs(inputs.arrays, inputs.widened, is_harsh=True)
 
     def _array(self, shape: Shape, bounds: tuple[float, float] | None, scale: float) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from collectors.check_data import CheckData
+from collectors.check_data import Buffer, CheckData
 from collectors.device import Device
 from collectors.program import Argument, Launch, Pointer, Program, Source, Value
 from costmodel.backends.cuda.sources import architecture
@@ -29,15 +29,41 @@ from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import RecordedTask
 
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
-LARGEST_GRID = (2**31 - 1, 65535, 65535)
+MAX_GRID = (2**31 - 1, 65535, 65535)
+HOST_COPIES = 3  # of the arrays while they are checked: the arguments, the reference's and the worker's
 TAKEN_NAMES = ("linear", "conv2d", "mma", "wgmma", "simt", "outer", "dot")
 
-Rule = Callable[[SimpleNamespace], Any]  # sees the knobs and the sizes as attributes
+KnobFunction = Callable[[SimpleNamespace], Any]  # sees the knobs and the sizes as attributes
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CustomKernel:
-    """A kernel of your own. docs/custom-kernels.md has a worked example."""
+    """A C or CUDA kernel of your own, whose knobs are tuned. docs/custom-kernels.md says more.
+
+    Args:
+        name: The function to call. In CUDA it is `extern "C" __global__`.
+        language: `"c"` or `"cuda"`.
+        source: The text, in which each knob is a `#define`.
+        knobs: Each knob's values: numbers or C identifiers.
+        arguments: Given a seeded NumPy generator and the sizes, returns the function's arguments in order.
+        reference: Given the arguments other than `Output`s, returns the value of each written one.
+        constraints: Functions of `p`, which has the knobs and sizes as attributes. All must hold.
+        grid: For CUDA, a function of `p`. So are `block` and `shared_bytes`.
+        options: More compiler options.
+        tolerance: The error allowed, as a share of the largest reference value.
+
+    Example:
+        >>> double = CustomKernel(
+        ...     name="twice",
+        ...     language="c",
+        ...     source="void twice(TYPE* x) { for (int i = 0; i < 8; i++) x[i] *= 2; }",
+        ...     knobs={"TYPE": ["int"]},
+        ...     arguments=lambda random: [InOut(np.arange(8, dtype=np.int32))],
+        ...     reference=lambda x: 2 * x,
+        ... )
+        >>> double.task().name
+        'twice'
+    """
 
     name: str
     language: Literal["c", "cuda"]
@@ -45,10 +71,10 @@ class CustomKernel:
     knobs: Mapping[str, Sequence[Knob]]
     arguments: Callable[..., Sequence[Any]]
     reference: Callable[..., Any]
-    constraints: Sequence[Rule] = ()
-    grid: Rule | None = None
-    block: Rule | None = None
-    shared_bytes: Rule | None = None
+    constraints: Sequence[KnobFunction] = ()
+    grid: KnobFunction | None = None
+    block: KnobFunction | None = None
+    shared_bytes: KnobFunction | None = None
     options: Sequence[str] = ()
     tolerance: float | None = None
 
@@ -87,100 +113,146 @@ class CustomKernel:
 
     @cached_property
     def version(self) -> int:
-        """Follows the source, so that timings of an edited kernel never pass for the old one's."""
+        """A checksum of the source, so that timings of an edited kernel never pass for the old one's."""
         return zlib.crc32(json.dumps([self.language, self.source, list(self.options)]).encode())
 
     @cached_property
     def grid_of_knobs(self) -> KnobGrid:
-        return KnobGrid(self.name, {n: [_knob_value(n, value) for value in values] for n, values in self.knobs.items()})
-
-    def allows(self, task: "CustomTask", schedule: Schedule) -> bool:
-        return all(_apply(rule, task, schedule) for rule in self.constraints) and self._launchable(task, schedule)
-
-    def _launchable(self, task: "CustomTask", schedule: Schedule) -> bool:
-        return not self.grid or all(map(int.__le__, _dimensions(_apply(self.grid, task, schedule)), LARGEST_GRID))
-
-    def space(self, task: "CustomTask", device: Device) -> list[Schedule]:
-        """A fixed sample of it, if it is too large to list."""
-        if (self.language == "cuda") != (device.kind == "cuda"):
-            raise TaskError(f"{self.name} is written in {self.language.upper()} and cannot run on {device.name}")
-        allowed = self.grid_of_knobs.schedules(lambda s: all(_apply(rule, task, s) for rule in self.constraints))
-        if not allowed:
-            raise TaskError(f"no combination of knobs meets the constraints of {task.name}")
-        legal = [schedule for schedule in allowed if self._launchable(task, schedule)]
-        if self.grid and not legal:
-            grid = _dimensions(_apply(self.grid, task, allowed[0]))
-            raise TaskError(f"{task.name} needs a grid of {grid}, past CUDA's limit of {LARGEST_GRID}; fold it into x")
-        return legal
-
-    def program(self, task: "CustomTask", schedule: Schedule, device: Device) -> Program:
-        buffers = itertools.count()
-        arguments: tuple[Argument, ...] = tuple(
-            Value(parameter.raw) if parameter.role == "scalar" else Pointer(next(buffers))
-            for parameter in task.signature
-        )
-        text = f"{defines(schedule, spell=str)}#line 1\n{self.source}\n"
-        if self.language == "c":
-            return Program.of(
-                Source("c", text + self._entry(task), tuple(self.options), "costmodel_entry"), Launch(arguments)
-            )
-        assert self.grid and self.block
-        launch = Launch(
-            arguments,
-            grid=_dimensions(_apply(self.grid, task, schedule)),
-            block=_dimensions(_apply(self.block, task, schedule)),
-            shared_bytes=int(_apply(self.shared_bytes, task, schedule)) if self.shared_bytes else 0,
-        )
-        return Program.of(Source("cuda", text, (architecture(device), *self.options), self.name), launch)
-
-    def check_data(self, task: "CustomTask", device: Device) -> CheckData:
-        arrays = [parameter for parameter in task.signature if parameter.role != "scalar"]
-        size_bytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
-        launches = max(1, min(MAX_LAUNCHES, backend_of(device).replay_sizing.custom_kernel_bytes // size_bytes))
-        require_memory(task.name, size_bytes * (3 + launches))
-        arguments = task.draw_arguments()
-        given = [a.initial if isinstance(a, InOut) else a for a in arguments if not isinstance(a, Output)]
-        answer = self.reference(*(value.copy() for value in given))
-        answers = list(answer) if isinstance(answer, tuple) else [answer]
-        if len(answers) != (written := sum(array.written for array in arrays)):
-            raise TaskError(
-                f"the reference of {self.name} gives {len(answers)} results for {written} written arguments"
-            )
-        buffers = [
-            buffer_of(self.name, parameter, argument, answers.pop(0) if parameter.written else None)
-            for parameter, argument in zip(task.signature, arguments, strict=True)
-            if parameter.role != "scalar"
-        ]
-        # How many terms an output sums is unknown; none can sum more than the largest input holds.
-        terms = max(buffer.size for buffer in buffers)
-        floats = [buffer.dtype for buffer in buffers if buffer.expected is not None and buffer.dtype.kind == "f"]
-        default = max((tolerance(dtype, terms) for dtype in floats), default=0.0)
-        return CheckData(
-            buffers=tuple(buffers), tolerance=default if self.tolerance is None else self.tolerance, launches=launches
-        )
-
-    def _entry(self, task: "CustomTask") -> str:
-        passed = (
-            f"*({DTYPES[parameter.dtype.name].scalar_type}*)costmodel_at[{index}]"
-            if parameter.role == "scalar"
-            else f"costmodel_at[{index}]"
-            for index, parameter in enumerate(task.signature)
-        )
-        return f"void costmodel_entry(void** costmodel_at) {{ {self.name}({', '.join(passed)}); }}\n"
+        knobs = {name: [_knob_value(name, value) for value in values] for name, values in self.knobs.items()}
+        return KnobGrid(self.name, knobs)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CustomTask(RecordedTask):
+    """A `CustomKernel` at certain sizes."""
+
+    is_runnable = True
+
     kernel: CustomKernel = field(repr=False)
     signature: tuple[Parameter, ...] = field(default=(), repr=False)
 
     def draw_arguments(self) -> list[Any]:
-        """The same values every time."""
+        """Calls the kernel's `arguments`, which gives the same values every time."""
+        sizes = dict(self.sizes)
         try:
-            inspect.signature(self.kernel.arguments).bind(None, **dict(self.sizes))
+            inspect.signature(self.kernel.arguments).bind(None, **sizes)
         except TypeError as error:
-            raise TaskError(f"the sizes {dict(self.sizes)} do not suit {self.kernel.name}: {error}") from None
-        return list(self.kernel.arguments(np.random.default_rng(0), **dict(self.sizes)))
+            raise TaskError(f"the sizes {sizes} do not suit {self.kernel.name}: {error}") from None
+        return list(self.kernel.arguments(np.random.default_rng(0), **sizes))
+
+    def allows(self, schedule: Schedule) -> bool:
+        return self._meets_constraints(schedule) and self._fits_grid(schedule)
+
+    def space(self, device: Device) -> list[Schedule]:
+        """The allowed schedules, or a fixed sample of them if there are too many to list."""
+        kernel = self.kernel
+        if kernel.language != backend_of(device).language:
+            raise TaskError(f"{kernel.name} is written in {kernel.language.upper()} and cannot run on {device.name}")
+        allowed = kernel.grid_of_knobs.schedules(self._meets_constraints)
+        if not allowed:
+            raise TaskError(f"no combination of knobs meets the constraints of {self.name}")
+        launchable = list(filter(self._fits_grid, allowed))
+        if not launchable:
+            grid = self._dimensions(kernel.grid, allowed[0])
+            raise TaskError(f"{self.name} needs a grid of {grid}, past CUDA's limit of {MAX_GRID}; fold it into x")
+        return launchable
+
+    def program(self, schedule: Schedule, device: Device) -> Program:
+        kernel = self.kernel
+        buffers = itertools.count()
+        arguments: tuple[Argument, ...] = tuple(
+            Value(parameter.raw) if parameter.role == "scalar" else Pointer(next(buffers))
+            for parameter in self.signature
+        )
+        text = f"{defines(schedule, spell=str)}#line 1\n{kernel.source}\n"
+        if kernel.language == "c":
+            source = Source("c", text + self._c_entry(), tuple(kernel.options), "costmodel_entry")
+            return Program.of(source, Launch(arguments))
+        launch = Launch(
+            arguments,
+            grid=self._dimensions(kernel.grid, schedule),
+            block=self._dimensions(kernel.block, schedule),
+            shared_bytes=int(self._apply(kernel.shared_bytes, schedule)) if kernel.shared_bytes else 0,
+        )
+        return Program.of(Source("cuda", text, (architecture(device), *kernel.options), kernel.name), launch)
+
+    def version(self, schedules: Sequence[Schedule]) -> int:
+        return self.kernel.version
+
+    def parameters(self) -> list[Parameter]:
+        return [parameter for parameter in self.signature if parameter.role != "scalar"]
+
+    def check_data(self, device: Device) -> CheckData:
+        size_bytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in self.parameters())
+        replay_bytes = backend_of(device).replay_sizing.custom_kernel_bytes
+        launches = max(1, min(MAX_LAUNCHES, replay_bytes // size_bytes))
+        require_memory(self.name, size_bytes * (HOST_COPIES + launches))
+        arguments = self.draw_arguments()
+        answers = iter(self._reference_answers(arguments))
+        buffers = tuple(
+            buffer_of(self.kernel.name, parameter, argument, next(answers) if parameter.written else None)
+            for parameter, argument in zip(self.signature, arguments, strict=True)
+            if parameter.role != "scalar"
+        )
+        allowed = _default_tolerance(buffers) if self.kernel.tolerance is None else self.kernel.tolerance
+        return CheckData(buffers=buffers, tolerance=allowed, launches=launches)
+
+    def _reference_answers(self, arguments: Sequence[Any]) -> list[Any]:
+        """The value of each written argument. The reference gets copies, since it may change them."""
+        given = [argument for argument in arguments if not isinstance(argument, Output)]
+        values = [argument.initial if isinstance(argument, InOut) else argument for argument in given]
+        answer = self.kernel.reference(*(value.copy() for value in values))
+        answers = list(answer) if isinstance(answer, tuple) else [answer]
+        written = len([parameter for parameter in self.signature if parameter.written])
+        if len(answers) != written:
+            raise TaskError(
+                f"the reference of {self.kernel.name} gives {len(answers)} results for {written} written arguments"
+            )
+        return answers
+
+    def _c_entry(self) -> str:
+        """The entry point that `Source` describes, which calls the user's function."""
+        passed = []
+        for position, parameter in enumerate(self.signature):
+            address = f"costmodel_at[{position}]"
+            if parameter.role == "scalar":
+                passed.append(f"*({DTYPES[parameter.dtype.name].scalar_type}*){address}")
+            else:
+                passed.append(address)
+        return f"void costmodel_entry(void** costmodel_at) {{ {self.kernel.name}({', '.join(passed)}); }}\n"
+
+    def _meets_constraints(self, schedule: Schedule) -> bool:
+        return all(self._apply(rule, schedule) for rule in self.kernel.constraints)
+
+    def _fits_grid(self, schedule: Schedule) -> bool:
+        if not self.kernel.grid:
+            return True
+        grid = self._dimensions(self.kernel.grid, schedule)
+        return all(size <= limit for size, limit in zip(grid, MAX_GRID, strict=False))
+
+    def _dimensions(self, rule: KnobFunction | None, schedule: Schedule) -> tuple[int, ...]:
+        assert rule is not None
+        value = self._apply(rule, schedule)
+        dimensions = tuple(int(size) for size in np.atleast_1d(value))
+        if not 1 <= len(dimensions) <= len(MAX_GRID) or min(dimensions) < 1:
+            raise TaskError(f"a grid or block has one to three positive sizes, not {value!r}")
+        return dimensions
+
+    def _apply(self, rule: KnobFunction, schedule: Schedule) -> Any:
+        known = SimpleNamespace(**dict(self.sizes), **schedule)
+        try:
+            return rule(known)
+        except AttributeError as error:
+            if error.obj is not known:
+                raise
+            raise TaskError(f"{self.name} has no knob or size {error.name}, only {', '.join(vars(known))}") from None
+
+
+def _default_tolerance(buffers: Sequence[Buffer]) -> float:
+    """How many terms an output sums is unknown, but none can sum more than the largest array holds."""
+    terms = max(buffer.size for buffer in buffers)
+    outputs = [buffer for buffer in buffers if buffer.expected is not None and buffer.dtype.kind == "f"]
+    return max((tolerance(output.dtype, terms) for output in outputs), default=0.0)
 
 
 def _require_identifier(name: str) -> None:
@@ -195,20 +267,3 @@ def _knob_value(name: str, value: Any) -> Knob:
     if (isinstance(value, float) and math.isfinite(value)) or (isinstance(value, str) and IDENTIFIER.fullmatch(value)):
         return value
     raise TaskError(f"knob {name} has the value {value!r}, which is neither a number nor a C identifier")
-
-
-def _apply(rule: Rule, task: CustomTask, schedule: Schedule) -> Any:
-    known = SimpleNamespace(**dict(task.sizes), **schedule)
-    try:
-        return rule(known)
-    except AttributeError as error:
-        if error.obj is not known:
-            raise
-        raise TaskError(f"{task.name} has no knob or size {error.name}, only {', '.join(vars(known))}") from None
-
-
-def _dimensions(value: Any) -> tuple[int, ...]:
-    dimensions = tuple(int(size) for size in np.atleast_1d(value))
-    if not 1 <= len(dimensions) <= 3 or min(dimensions) < 1:
-        raise TaskError(f"a grid or block has one to three positive sizes, not {value!r}")
-    return dimensions

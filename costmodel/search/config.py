@@ -57,15 +57,13 @@ class SearchConfig:
 
     def space_of(self, task: Task, runner: Runner) -> SearchSpace:
         candidates = runner.candidates(task)
-        if self.workspace_bytes is not None and isinstance(task, Operator):
+        if self.workspace_bytes is not None and task.is_operator:
             candidates = _within_workspace(task, runner.device, candidates, self.workspace_bytes)
         if self.space == "constrained":
             candidates = constrained(task, runner.device, candidates).kept
         if isinstance(task, CustomTask) and not runner.replayed and not task.kernel.grid_of_knobs.listable:
             grid = task.kernel.grid_of_knobs
-            return SearchSpace(
-                candidates, lambda schedule: schedule in grid and task.kernel.allows(task, schedule), grid
-            )
+            return SearchSpace(candidates, lambda schedule: schedule in grid and task.allows(schedule), grid)
         return SearchSpace.listed(candidates)
 
     def strategy(self, task: Task, device: Device, space: SearchSpace, trials: int = DEFAULT_TRIALS) -> SearchStrategy:
@@ -128,7 +126,7 @@ class SearchConfig:
     def _drafted(self, task: Task, device: Device, candidates: Sequence[Schedule]) -> Sequence[Schedule]:
         if self.draft is not None:
             return draft(task, device, self.draft, candidates, DRAFT_SIZE)
-        if len(candidates) > MAX_RANKED and isinstance(task, Operator):
+        if len(candidates) > MAX_RANKED and task.is_operator:
             return draft(task, device, ANALYTIC, candidates, MAX_RANKED)
         return candidates
 
@@ -142,7 +140,7 @@ def _within_workspace(task: Operator, device: Device, candidates: Sequence[Sched
 
 def _has_plans(task: Task, candidates: Sequence[Schedule]) -> bool:
     """Our operators and TVM's traces have plans. Of other programs only the knobs are known."""
-    return isinstance(task, Operator) or bool(candidates[0].skeleton)
+    return task.is_operator or bool(candidates[0].skeleton)
 
 
 def _can_predict(predictor: Predictor, candidates: Sequence[Schedule]) -> bool:

@@ -13,13 +13,12 @@ from collectors.program import Program
 from costmodel.kernels.schedule import Schedule
 from costmodel.programs import catalog
 from costmodel.programs.callable import Kernel
-from costmodel.programs.custom import CustomTask
 from costmodel.programs.errors import TuningError
 from costmodel.programs.export import FORMAT, RESULT_FILE, describe, export, source_files
 from costmodel.search.database import SearchRecord, trial_to_json
 from costmodel.search.loop import Trial
 from costmodel.search.runners import LiveRunner, Runner
-from costmodel.tasks.operators import Operator, Task
+from costmodel.tasks.operators import Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +112,7 @@ class TuneResult:
 def make_result(task: Task, record: SearchRecord, runner: Runner, *, reused: bool) -> TuneResult:
     schedule = record.winner.schedule
     assert record.winner.latency_us is not None
-    program = catalog.program(task, schedule, runner.device) if isinstance(task, Operator | CustomTask) else None
+    program = catalog.program(task, schedule, runner.device) if task.is_runnable else None
     return TuneResult(
         task=task,
         device=runner.device.name,

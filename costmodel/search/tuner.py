@@ -16,7 +16,7 @@ from costmodel.search.result import TuneResult, make_result
 from costmodel.search.runners import Runner, task_on
 from costmodel.search.space import SearchSpace
 from costmodel.tasks.errors import TaskError
-from costmodel.tasks.operators import Operator, Task
+from costmodel.tasks.operators import Task
 
 ROUNDING_S = 1e-6  # the shares of a budget add up to a hair less than it
 
@@ -49,7 +49,7 @@ class Tuner:
         """Finds each task's winner, without loading it in this process."""
         start_s = runner.clock_s()
         weights = _weights(counts, runner)
-        if self.specialize and (runner.replayed or not all(isinstance(task, Operator) for task in weights)):
+        if self.specialize and (runner.replayed or not all(task.is_operator for task in weights)):
             raise TaskError("specialize needs one of our operators or an expression, and a device to measure it on")
         spaces = {task: self.config.space_of(task, runner) for task in weights}
         keys = {}
@@ -123,7 +123,7 @@ class Tuner:
         winner = outcome.record.winner
         if self.specialize:
             winner = fastest_in_turns(task, [winner.schedule, winner.schedule.with_fixed_sizes()], runner) or winner
-        if isinstance(task, Operator) and not runner.replayed:
+        if task.is_operator and not runner.replayed:
             self.database.add_winner(task, runner.device, winner, runner.cache, outcome.record.trials)
         return replace(outcome, record=replace(outcome.record, winner=winner))
 

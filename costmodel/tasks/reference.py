@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -59,6 +59,12 @@ def evaluate(
     return tensors[formula.output.name]
 
 
+def view(array: np.ndarray, slices: Sequence[slice]) -> np.ndarray:
+    """A view of the array, sliced along its first axes. An array without axes stays an array."""
+    index: Any = (*slices, ...)
+    return array[index]
+
+
 @dataclass(frozen=True)
 class _Evaluator:
     """Each array has an axis for every index in scope, of size 1 where it does not vary."""
@@ -94,14 +100,14 @@ class _Evaluator:
     def _load(self, load: Load, axes: Axes, fill: float = 0.0) -> np.ndarray:
         """A strided view of the part of the tensor that the load reaches, with `fill` around it if need be."""
         tensor = self.tensors[load.tensor]
-        inside = tensor[*(slice(max(0, s.lowest), max(0, s.highest + 1)) for s in load.subscripts), ...]
+        inside = view(tensor, [slice(max(0, where.lowest), max(0, where.highest + 1)) for where in load.subscripts])
         spans = tuple(subscript.highest + 1 - subscript.lowest for subscript in load.subscripts)
         reached = inside
         if inside.shape != spans:
             reached = np.full(spans, fill, tensor.dtype)
             starts = [max(0, -subscript.lowest) for subscript in load.subscripts]
             reached[*(slice(start, start + size) for start, size in zip(starts, inside.shape, strict=True))] = inside
-        origin = reached[*(slice(s.constant - s.lowest, None) for s in load.subscripts), ...]
+        origin = view(reached, [slice(where.constant - where.lowest, None) for where in load.subscripts])
         strides = [
             sum(
                 subscript.factor(index) * step for subscript, step in zip(load.subscripts, reached.strides, strict=True)

@@ -11,6 +11,7 @@ import numpy as np
 
 from costmodel.tasks.affine import Index, plain
 from costmodel.tasks.formula import Formula, Load, Position, Statement, substituted, walk
+from costmodel.tasks.reference import view
 
 SLAB_VALUES = 1 << 20  # in a slab's largest tensor
 
@@ -24,7 +25,7 @@ class Slab:
 
     def inputs(self, whole_inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         names = [name for name, _ in self.formula.inputs]
-        return [array[*self.regions[name], ...] for name, array in zip(names, whole_inputs, strict=True)]
+        return [view(array, self.regions[name]) for name, array in zip(names, whole_inputs, strict=True)]
 
     @property
     def output_region(self) -> Region:

@@ -13,7 +13,7 @@ import costmodel
 from collectors.device import Device, Target
 from collectors.measurement import CacheMode, Measurement, Status
 from costmodel.kernels.schedule import Schedule
-from costmodel.programs import catalog, chain
+from costmodel.programs import catalog, versions
 from costmodel.search.budget import Budget
 from costmodel.search.config import SearchConfig
 from costmodel.search.database import SearchRecord, TuningDatabase
@@ -74,7 +74,7 @@ def test_a_released_search_answers_and_becomes_a_winner(released):
 
 def test_a_released_choice_is_taken(released, monkeypatch):
     monkeypatch.setattr("costmodel.search.network.rank_quickly", None)
-    monkeypatch.setattr(catalog, "VERSIONS", chain.VERSIONS_AT_12 | {"chain": 12, "wgmma_wide": 0})
+    monkeypatch.setattr(catalog, "VERSIONS", versions.VERSIONS_AT_12 | {"chain": 12, "wgmma_wide": 0})
     task = costmodel.expression("Y[i] = relu(X[i])", {"X": (64,)}).with_dtype("float32")
     runner = InProcessRunner(Target(device=EPYC, hardware="cpu", driver=""), None)
     chosen = NetworkScheduler(runner, "analytic").choose({task: 1}, timed=False)
