@@ -12,7 +12,7 @@ from costmodel.backends.cpu.isas import ISAS
 from costmodel.backends.registry import FAMILIES, backend_of
 from costmodel.data.groups import recorded_task
 from costmodel.data.schedules import recorded_schedule
-from costmodel.devices.catalog import platform_of
+from costmodel.devices.log_names import platform_of
 from costmodel.kernels.schedule import Knob, Schedule
 from costmodel.programs import catalog, chain
 from costmodel.tasks import names

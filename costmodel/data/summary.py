@@ -9,7 +9,7 @@ from collectors.progress import Progress, silent
 from costmodel.data.groups import recorded_device
 from costmodel.data.reading import Dataset, scan, shards_of
 from costmodel.data.tally import Tally
-from costmodel.devices.catalog import platform_of
+from costmodel.devices.log_names import platform_of
 
 TASK_KEYS = ["device", "task", "dtype", "cache", "network", "status", "flags"]
 METHOD_KEYS = ["device", "family", "family_version", "timing", "cache", "sampling", "compiler", "driver", "origin"]

@@ -20,7 +20,7 @@ from collectors.targets import find_targets
 from costmodel.data.groups import recorded_task
 from costmodel.data.logs.rows import MAX_LATENCY_US, canonical, sizes_json
 from costmodel.data.schedules import recorded_schedule
-from costmodel.devices.catalog import named_device
+from costmodel.devices.log_names import named_device
 from costmodel.models.errors import ModelError
 from costmodel.models.features import plan_features
 from costmodel.models.registry import ModelLike, load_model

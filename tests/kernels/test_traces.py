@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from costmodel.data.schedules import recorded_schedule
-from costmodel.devices.catalog import named_device
+from costmodel.devices.log_names import named_device
 from costmodel.models.features import Lowered
 from costmodel.models.structure import NESTS, READS, edge_arrays, nodes, tokens
 from costmodel.tasks.operators import RecordedTask

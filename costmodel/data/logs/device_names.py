@@ -11,7 +11,7 @@ from collectors.schema import UNKNOWN
 from costmodel.data.logs.log_file import LogFile
 from costmodel.data.logs.report import ImportReport
 from costmodel.data.logs.rows import Row
-from costmodel.devices.catalog import gpu_models_in, named_device
+from costmodel.devices.log_names import gpu_models_in, named_device
 
 TAG_DIGITS = 6
 TAG = re.compile(rf"-[0-9a-f]{{{TAG_DIGITS}}}$")

@@ -1,0 +1,63 @@
+"""One GPU, as its maker specifies it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from collectors.device import Device
+from costmodel.devices.architectures import ARCHITECTURES, Architecture
+
+KIB = 1 << 10
+GIB = 1 << 30
+# `vector` is float32 outside the matrix units. The others are the rates of a matrix product of that dtype.
+RATES = ("vector", "float32", "tfloat32", "float16", "bfloat16", "float8", "int8", "float4")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """A GPU's published figures. A card that holds two GPUs, such as the MI250, is described by one of them."""
+
+    name: str
+    arch: str  # a key of ARCHITECTURES, such as "sm_89" or "gfx90a"
+    units: int  # SMs, or compute units
+    boost_mhz: int
+    l2_kib: int
+    l3_kib: int = 0
+    memory_gb: float  # makers mean GiB
+    memory_gb_s: int
+    power_w: int
+    # Dense peaks with float32 accumulators, which on GeForce cards are half the advertised ones. Keys are from RATES.
+    tflops: Mapping[str, float] = field(hash=False)
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.arch]
+
+    @property
+    def maker(self) -> str:
+        return self.architecture.maker
+
+    @property
+    def memory_bytes(self) -> int:
+        return int(self.memory_gb * GIB)
+
+    def peak_tflops(self, dtype: str) -> float:
+        """The peak of a matrix product. A dtype without matrix instructions is computed in float32."""
+        return self.tflops.get(dtype, self.tflops["float32"])
+
+    @property
+    def device(self) -> Device:
+        """The GPU as plans, models and records describe one."""
+        return Device(
+            name=self.name,
+            kind="cuda",
+            model=self.name,
+            arch=self.arch,
+            units=self.units,
+            clock_mhz=self.boost_mhz,
+            near_bytes=self.architecture.shared_kib * KIB,
+            block_shared_bytes=self.architecture.block_shared_kib * KIB,
+            l2_bytes=self.l2_kib * KIB,
+            l3_bytes=self.l3_kib * KIB,
+            threads_per_unit=self.architecture.threads,
+            memory_gb_s=self.memory_gb_s,
+        )
