@@ -1,6 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+# CUDA 13 needs driver 580 and compute capability 7.5. Without a GPU the tests still compile the CUDA families.
+CUDA_EXTRA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | awk -F, \
+	'/^[0-9]/ { gpus++; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old++ } END { print old ? "cuda12" : gpus ? "cuda" : "nvrtc" }')
+# PyPI's torch is for CUDA 13.
+TORCH_INDEX := $(if $(filter cuda12,$(CUDA_EXTRA)),--extra-index-url https://download.pytorch.org/whl/cu126)
+EXTRAS := dev,$(CUDA_EXTRA)
 INSTALLED := .venv/installed-$(EXTRAS)
 
 .PHONY: install test lint demo gpu-report
@@ -25,5 +30,5 @@ gpu-report:
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --no-compile torch==2.13.0 -e ".[$(EXTRAS)]"
+	$(BIN)/python -m pip install --no-compile $(TORCH_INDEX) torch==2.13.0 -e ".[$(EXTRAS)]"
 	touch $@

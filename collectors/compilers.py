@@ -10,13 +10,16 @@ from dataclasses import dataclass
 from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
+from collectors.cuda.installation import Version, load_nvrtc, nvrtc_version
 from collectors.errors import DeviceError
 from collectors.program import Source
 
 C_OPTIONS = ("-O2", "-shared", "-fPIC", "-fopenmp", "-Wl,--no-undefined")
-NVRTC_OPTIONS = ("-std=c++17", "--ptxas-options=-v", "--no-cache")
+NVRTC_OPTIONS = ("-std=c++17", "--ptxas-options=-v")
+# From this version on NVRTC has a cache of its own, whose hits report no registers. Older ones refuse `--no-cache`.
+MIN_CACHING_NVRTC = Version(12, 9)
+DISK_FULL = "No space left on device"
 
 
 @dataclass(frozen=True)
@@ -26,20 +29,23 @@ class Compiled:
     seconds: float
 
     def reported(self, pattern: str) -> int | None:
+        """The number that the pattern's first group finds in the log."""
         match = re.search(pattern, self.log)
         return int(match[1]) if match else None
 
 
 def command(language: str) -> tuple[str, ...]:
-    """The compiler and the options that every source of a language gets."""
-    return (*shlex.split(os.environ.get("CC") or "cc"), *C_OPTIONS) if language == "c" else ("nvrtc", *NVRTC_OPTIONS)
+    """The compiler, and the options that every source of a language gets."""
+    if language == "c":
+        return (*shlex.split(os.environ.get("CC") or "cc"), *C_OPTIONS)
+    return ("nvrtc", *_nvrtc_options())
 
 
 @cache
 def version(compiler: tuple[str, ...]) -> str:
+    """The name and release of a `command`, as records show it."""
     if compiler[0] == "nvrtc":
-        _, major, minor = _nvrtc().nvrtcVersion()
-        return f"nvrtc {major}.{minor}"
+        return f"nvrtc {nvrtc_version()}"
     try:
         answer = subprocess.run([*compiler, "--version"], capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
@@ -48,10 +54,11 @@ def version(compiler: tuple[str, ...]) -> str:
 
 
 def serve(connection: Connection) -> None:
+    """Answers each `Source` with "started", from which the build limit runs, and then with a `Compiled`."""
     while True:
         source = connection.recv()
-        version(command(source.language))
-        connection.send("started")  # the build limit runs from here
+        version(command(source.language))  # loads NVRTC, which is not the source's time
+        connection.send("started")
         start = time.perf_counter()
         binary, log = _compile_c(source) if source.language == "c" else _compile_cuda(source)
         connection.send(Compiled(binary, log, time.perf_counter() - start))
@@ -60,7 +67,7 @@ def serve(connection: Connection) -> None:
 def _compile_c(source: Source) -> tuple[bytes | None, str]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.c").write_text(source.text, encoding="utf-8")
-        done = subprocess.run(
+        compiler = subprocess.run(
             [*command("c"), "kernel.c", *source.options, "-lm", "-o", "kernel.so"],
             cwd=folder,
             stdin=subprocess.DEVNULL,
@@ -68,30 +75,30 @@ def _compile_c(source: Source) -> tuple[bytes | None, str]:
             errors="replace",
             env={**os.environ, "LC_ALL": "C"},
         )
-        if done.returncode and "No space left on device" in done.stderr:
-            raise OSError(done.stderr)  # says nothing about the program
-        return None if done.returncode else Path(folder, "kernel.so").read_bytes(), done.stderr
+        if compiler.returncode == 0:
+            return Path(folder, "kernel.so").read_bytes(), compiler.stderr
+    if DISK_FULL in compiler.stderr:
+        raise OSError(compiler.stderr)  # it says nothing about the program
+    return None, compiler.stderr
 
 
 def _compile_cuda(source: Source) -> tuple[bytes | None, str]:
-    nvrtc = _nvrtc()
-    _, program = nvrtc.nvrtcCreateProgram(source.text.encode(), b"kernel.cu", 0, [], [])
-    options = [option.encode() for option in (*NVRTC_OPTIONS, *source.options)]
+    nvrtc = load_nvrtc()
+    _status, program = nvrtc.nvrtcCreateProgram(source.text.encode(), b"kernel.cu", 0, [], [])
+    options = [option.encode() for option in (*_nvrtc_options(), *source.options)]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log, cubin = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]), None
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
+    cubin = bytearray()
     if status == nvrtc.nvrtcResult.NVRTC_SUCCESS:
         cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
     nvrtc.nvrtcDestroyProgram(program)
-    return bytes(cubin) if cubin else None, log.decode(errors="replace").rstrip("\0")
+    return bytes(cubin) or None, log.decode(errors="replace").rstrip("\0")
 
 
-def _nvrtc() -> Any:
-    try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError) as error:
-        raise DeviceError('NVRTC is not installed; install it with: pip install ".[cuda]"') from error
-    return nvrtc
+@cache
+def _nvrtc_options() -> tuple[str, ...]:
+    if nvrtc_version() >= MIN_CACHING_NVRTC:
+        return (*NVRTC_OPTIONS, "--no-cache")
+    return NVRTC_OPTIONS
