@@ -74,7 +74,11 @@ class Collector:
     def unload(self) -> None:
         """Frees the task's memory, and keeps the worker."""
         if self._worker:
-            self._worker_with(CheckData(buffers=(), tolerance=0, launches=1))
+            self.start_worker()
+
+    def start_worker(self) -> None:
+        """Leaves a worker running with no task loaded. Measuring does not need this call."""
+        self._worker_with(CheckData(buffers=(), tolerance=0, launches=1))
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:

@@ -31,6 +31,7 @@ COMMANDS = {
     "latency": "Predict a PyTorch module's latency on a device, layer by layer",
     "passes": "Measure a PyTorch module under sequences of graph passes, for the selector to learn from",
     "export": "Write a tuned kernel's source and a launcher that run without costmodel",
+    "doctor": "Check that this machine can build, check and time kernels, and print the fix where it cannot",
 }
 MODULE_NAMES = {"import": "importing"}  # where the command's own name is a keyword of Python
 HELP_FLAGS = ("-h", "--help")
