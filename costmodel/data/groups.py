@@ -173,7 +173,7 @@ def _current_versions(timings: pd.DataFrame, task_of: Mapping[tuple[str, str], T
         if isinstance(task_of[name, dtype], RecordedTask):
             continue  # a user's kernel, even if it has the name of one of our families
         if family in FAMILIES:
-            versions[rows] = FAMILIES[family].version
+            versions[rows] = catalog.program_id(task_of[name, dtype], Schedule.of(family)).family_version
         elif family == chain.NAME:  # whose version depends on its stages
             schedules = [recorded_schedule(family, text) for text in timings["schedule"].iloc[rows]]
             versions[rows] = [catalog.program_id(task_of[name, dtype], each).family_version for each in schedules]

@@ -13,7 +13,8 @@ def stage_space(stage: Stage, device: Device) -> tuple[Schedule, ...]:
     """Every schedule that computes the stage in one kernel.
 
     A GEMM gets the GEMM families. A batched contraction with little reuse, such as a depthwise convolution, gains
-    nothing from tiles, so it gets the sweep families, as all other stages do.
+    nothing from tiles, so it gets the sweep families, as all other stages do. So does a GEMM whose sums are too long
+    for one accumulator, and another of the task's fusions takes it in shares.
     """
     gemm_schedules = _gemm_space(stage, device)
     if gemm_schedules and (stage.has_large_gemm or stage.is_plain_gemm):
@@ -22,7 +23,7 @@ def stage_space(stage: Stage, device: Device) -> tuple[Schedule, ...]:
 
 
 def _gemm_space(stage: Stage, device: Device) -> list[Schedule]:
-    if not stage.is_gemm:
+    if not stage.is_gemm or stage.is_too_long_for_gemm:
         return []
     for tier in backend_of(device).gemm_tiers:
         if schedules := [schedule for name in tier for schedule in FAMILIES[name].space(stage, device)]:

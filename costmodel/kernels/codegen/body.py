@@ -5,8 +5,10 @@ import math
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from costmodel.kernels.codegen.frame import Frame
+from costmodel.kernels.lowering.long_sums import is_long_for_nest
 from costmodel.kernels.lowering.loops import MAX_UNROLLED_TERMS, Group, stride
 from costmodel.tasks.affine import Affine, Index, volume
 from costmodel.tasks.formula import Bound, Call, Constant, Guard, Load, Position, Reduce, Value
@@ -14,6 +16,16 @@ from costmodel.tasks.functions import REDUCTIONS
 
 OPERATORS = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"}
 COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}  # the function that each reduction applies
+CASCADE_LEVELS = 4
+CASCADE_TERMS = 128  # that each level takes before it is added to the next; the last then takes at most 1,024
+
+
+class Accumulator(NamedTuple):
+    """The variables of a reduction. A cascaded sum has several levels, and a counter of its terms."""
+
+    kind: str
+    levels: list[str]
+    counter: str | None = None
 
 
 def literal(number: float) -> str:
@@ -112,6 +124,32 @@ class Body:
     def store(self, place: Load, value: Value) -> None:
         self._access("STORE", "SCATTER", self.declare(self.value(value)), place)
 
+    def accumulator(self, kind: str, cascaded: bool) -> Accumulator:
+        """Declares a reduction's variables."""
+        identity = literal(REDUCTIONS[kind].identity)
+        if not cascaded:
+            return Accumulator(kind, [self.declare(identity)])
+        counter = f"n{next(self._numbers)}"
+        self.add(f"unsigned {counter} = 0;")
+        return Accumulator(kind, [self.declare(identity) for _ in range(CASCADE_LEVELS)], counter)
+
+    def accumulate(self, accumulator: Accumulator, term: str) -> None:
+        """Takes in one term. In a cascade, each level that is now full is added to the next and starts again."""
+        first = f"{accumulator.levels[0]}[u]"
+        self.add(f"EACH {first} = {applied(COMBINE[accumulator.kind], first, term)};")
+        if accumulator.counter is None:
+            return
+        with self.block(f"if (++{accumulator.counter} % {CASCADE_TERMS} == 0)"):
+            for power, (lower, upper) in enumerate(itertools.pairwise(accumulator.levels), 1):
+                carry = f"{upper}[u] += {lower}[u], {lower}[u] = splat(0)"
+                self.add(f"if ({accumulator.counter} % {CASCADE_TERMS**power} == 0) {{ EACH {carry}; }}")
+
+    def total(self, accumulator: Accumulator) -> str:
+        """The name of the value that has all the terms taken in."""
+        if accumulator.counter is None:
+            return accumulator.levels[0]
+        return self.declare(" + ".join(f"{level}[u]" for level in accumulator.levels))
+
     def _compute(self, value: Value) -> str:
         match value:
             case Position(where):
@@ -130,7 +168,7 @@ class Body:
         return self._reduced(value)
 
     def _reduced(self, reduction: Reduce) -> str:
-        total = self.declare(literal(REDUCTIONS[reduction.kind].identity))
+        accumulator = self.accumulator(reduction.kind, cascaded=is_long_for_nest(reduction))
         loops = []
         for level, index in enumerate(reduction.indices):
             name = self.variable(index)
@@ -140,9 +178,8 @@ class Body:
             else:
                 loops.append(f"for (offset {name} = 0; {name} < {self.frame.size(index.extent)}; {name}++)")
         with self.block(" ".join(loops)):
-            term = self.value(reduction.body)
-            self.add(f"EACH {total}[u] = {applied(COMBINE[reduction.kind], f'{total}[u]', term)};")
-        return total
+            self.accumulate(accumulator, self.value(reduction.body))
+        return self.total(accumulator)
 
     def _guarded(self, guard: Guard) -> str:
         """A bound that all lanes share is a branch. One that differs between them also narrows the mask."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from costmodel.kernels.codegen.body import COMBINE, Body, applied, literal
+from costmodel.kernels.codegen.body import COMBINE, Body, literal
 from costmodel.kernels.codegen.dialects import Dialect
 from costmodel.kernels.codegen.frame import Frame, GeneratedCode, generate
 from costmodel.kernels.family import row_wise_of
@@ -135,17 +135,16 @@ def _write_pass(body: Body, row_pass: RowPass, place: Load, memory: _PassMemory)
         _vector_loop(body, body.frame.size(row_pass.column.extent), store_vector)
         return
 
-    combine = COMBINE[row_pass.kind]
     identity = literal(REDUCTIONS[row_pass.kind].identity)
-    total = body.declare(identity)
+    accumulator = body.accumulator(row_pass.kind, cascaded=row_pass.is_long_sum)
 
     def reduce_vector() -> None:
         prepare_vector()
-        term = f"only(mask, u, {body.value(row_pass.value)}, {identity})"
-        body.add(f"EACH {total}[u] = {applied(combine, f'{total}[u]', term)};")
+        body.accumulate(accumulator, f"only(mask, u, {body.value(row_pass.value)}, {identity})")
 
     _vector_loop(body, body.frame.size(row_pass.column.extent), reduce_vector)
-    body.add(f"TOTAL({total}, {combine}_);")
+    total = body.total(accumulator)
+    body.add(f"TOTAL({total}, {COMBINE[row_pass.kind]}_);")
     body.known[Load(row_pass.name, ())] = f"{total}[0]"
 
 

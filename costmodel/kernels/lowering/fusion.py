@@ -45,7 +45,7 @@ def _choices(formula: Formula, dtype: str, frozen: frozenset[int]) -> Iterator[t
     partitioner = _Partitioner(fine, dtype, frozen)
     yield partitioner, frozenset()
 
-    two_level_formula, shares = in_two_levels(fine)
+    two_level_formula, shares = in_two_levels(fine, dtype)
     if shares:
         yield _Partitioner(two_level_formula, dtype, frozen), shares
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from costmodel.kernels.lowering.long_sums import is_long_for_row
 from costmodel.kernels.lowering.loops import Group, coalesced, with_offsets
 from costmodel.tasks.affine import Index, plain, volume
 from costmodel.tasks.formula import Guard, Load, Reduce, Shape, Value, substituted, walk
@@ -16,6 +17,7 @@ class RowPass:
     kind: str | None  # of its reduction; None for the pass that writes the output
     column: Index  # the same in all passes of one length, so that they share values
     value: Value
+    is_long_sum: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def match_row_wise(value: Value, output: Load, indices: Group, shapes: Mapping[s
         if loop is None:
             return None
         column, (body,) = loop
-        passes.append(RowPass(name, reduction.kind, column, body))
+        passes.append(RowPass(name, reduction.kind, column, body, is_long_for_row(reduction)))
 
     output_columns = tuple(index for index in indices if index not in row_indices)
     loop = _single_loop(output_columns, [output_value, with_offsets(output, shapes)])

@@ -1,17 +1,20 @@
 """Splits statements into finer ones, so that a kernel can end wherever it might pay to store a tensor."""
 
 import math
+from functools import partial, reduce
 
 from costmodel.kernels.lowering.contraction import is_worth_tiling
+from costmodel.kernels.lowering.long_sums import is_long_for_gemm
 from costmodel.kernels.lowering.loops import Group, loads
 from costmodel.tasks.affine import Affine, Index, volume
-from costmodel.tasks.formula import Call, Formula, Position, Reduce, Statement, Value, call, substituted
+from costmodel.tasks.formula import Call, Formula, Position, Reduce, Statement, Value, call, factors, substituted
 from costmodel.tasks.functions import REDUCTIONS
 
 # A reduction with this many terms for each of this few outputs leaves most of a device idle.
 MIN_TWO_LEVEL_TERMS = 4096
 MAX_TWO_LEVEL_OUTPUTS = 1024
 MAX_SHARES = 256
+GEMM_SHARE_TERMS = 4096  # at most, where a GEMM is too long for one accumulator
 
 
 def separated(formula: Formula) -> Formula:
@@ -57,8 +60,8 @@ def separated(formula: Formula) -> Formula:
     return Formula(formula.inputs, tuple(statements))
 
 
-def in_two_levels(formula: Formula) -> tuple[Formula, frozenset[str]]:
-    """Splits each long reduction with few outputs in two: over each share of its terms, and then over the shares.
+def in_two_levels(formula: Formula, dtype: str) -> tuple[Formula, frozenset[str]]:
+    """Splits each long reduction in two: over each share of its terms, and then over the shares.
 
     It takes a `separated` formula. It also returns the names of the shares' tensors, which must be stored.
     """
@@ -66,13 +69,13 @@ def in_two_levels(formula: Formula) -> tuple[Formula, frozenset[str]]:
     share_names = set()
     for statement in formula.statements:
         reduction = statement.value
-        if (
-            isinstance(reduction, Reduce)
-            and volume(reduction.indices) >= MIN_TWO_LEVEL_TERMS
-            and volume(statement.indices) <= MAX_TWO_LEVEL_OUTPUTS
-            and not is_worth_tiling(reduction)
-        ):
-            shares, total = _two_levels(statement, reduction)
+        if not isinstance(reduction, Reduce):
+            statements.append(statement)
+            continue
+        as_sum = Reduce("sum", reduction.indices, reduction.body)
+        is_long_gemm = is_long_for_gemm(reduction, dtype) and is_worth_tiling(as_sum)
+        if is_long_gemm or _leaves_device_idle(statement, reduction):
+            shares, total = _two_levels(statement, reduction, is_long_gemm)
             statements += [shares, total]
             share_names.add(shares.name)
         else:
@@ -80,18 +83,28 @@ def in_two_levels(formula: Formula) -> tuple[Formula, frozenset[str]]:
     return Formula(formula.inputs, tuple(statements)), frozenset(share_names)
 
 
-def _two_levels(statement: Statement, reduction: Reduce) -> tuple[Statement, Statement]:
+def _leaves_device_idle(statement: Statement, reduction: Reduce) -> bool:
+    return (
+        volume(reduction.indices) >= MIN_TWO_LEVEL_TERMS
+        and volume(statement.indices) <= MAX_TWO_LEVEL_OUTPUTS
+        and not is_worth_tiling(reduction)
+    )
+
+
+def _two_levels(statement: Statement, reduction: Reduce, is_gemm: bool) -> tuple[Statement, Statement]:
     kind = "sum" if reduction.kind == "mean" else reduction.kind
     terms = volume(reduction.indices)
     longest = max(reduction.indices, key=lambda index: index.extent)
-    share = Index("share", _share_count(terms, longest.extent))
+    share = Index("share", _share_count(terms, longest.extent, is_gemm))
     within = Index(longest.name, -(-longest.extent // share.extent))
     position = Affine.of([(share, within.extent), (within, 1)])
     body = substituted(reduction.body, {longest: position})
     if not position.within(longest.extent):
         # The subtraction is on whole numbers, since float32 cannot tell large neighbours apart.
         is_term = call("lt", Position(position.shifted(-longest.extent)), 0)
-        body = call("where", is_term, body, REDUCTIONS[kind].identity)
+        # A GEMM stays one only if each of its factors is masked alone.
+        parts = factors(body) if is_gemm else [body]
+        body = reduce(partial(call, "mul"), (call("where", is_term, part, REDUCTIONS[kind].identity) for part in parts))
     indices = tuple(within if index == longest else index for index in reduction.indices)
     shares = Statement(f"{statement.name}.shares", (share, *statement.indices), Reduce(kind, indices, body))
     total: Value = Reduce(kind, (share,), shares.load)
@@ -100,7 +113,12 @@ def _two_levels(statement: Statement, reduction: Reduce) -> tuple[Statement, Sta
     return shares, Statement(statement.name, statement.indices, total)
 
 
-def _share_count(terms: int, extent: int) -> int:
-    """About a quarter of the root of the terms. A count that divides the extent is preferred, as it needs no mask."""
-    limit = min(MAX_SHARES, math.isqrt(terms) // 4, extent)
-    return next((count for count in range(limit, limit // 2, -1) if extent % count == 0), limit)
+def _share_count(terms: int, extent: int, is_gemm: bool) -> int:
+    """A count that divides the extent is preferred, as it needs no mask."""
+    if is_gemm:
+        fewest = min(-(-terms // GEMM_SHARE_TERMS), extent)
+        counts = range(fewest, 2 * fewest)
+    else:
+        most = min(MAX_SHARES, math.isqrt(terms) // 4, extent)
+        counts = range(most, most // 2, -1)
+    return next((count for count in counts if extent % count == 0), counts[0])

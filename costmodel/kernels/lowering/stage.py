@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from costmodel.kernels.lowering.contraction import ACCUMULATOR, Contraction, is_worth_tiling, match_contraction
+from costmodel.kernels.lowering.long_sums import is_long_for_gemm
 from costmodel.kernels.lowering.loops import Group
 from costmodel.kernels.lowering.nest import Nest, nests_of
 from costmodel.kernels.lowering.row_wise import RowWise, match_row_wise
@@ -67,6 +68,10 @@ class Stage:
     @cached_property
     def reductions(self) -> list[Reduce]:
         return [part for part in walk(self.value) if isinstance(part, Reduce)]
+
+    @cached_property
+    def is_too_long_for_gemm(self) -> bool:
+        return any(is_long_for_gemm(reduction, self.dtype) for reduction in self.reductions)
 
     @cached_property
     def has_large_gemm(self) -> bool:
