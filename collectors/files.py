@@ -10,10 +10,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
+def typed_path(path: str | os.PathLike[str]) -> Path:
+    """Expands `~` as a shell does: `~results` stays as it is unless a user has that name."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111, since Path's own method raises there
+
+
 def cache_folder() -> Path:
     """Returns $COSTMODEL_CACHE, or else costmodel's folder in the user's cache."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "costmodel"
-    return Path(os.environ.get("COSTMODEL_CACHE") or default).expanduser().absolute()
+    return typed_path(os.environ.get("COSTMODEL_CACHE") or default).absolute()
 
 
 def digest(key: object) -> str:

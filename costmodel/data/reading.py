@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from collectors.errors import DatasetError
+from collectors.files import typed_path
 from collectors.progress import Progress, silent
 from collectors.schema import SCHEMA
 from collectors.shards import TASK_SHARD, DamagedShard, is_hidden, list_shards, read_shard
@@ -138,7 +139,7 @@ def scan(
 
 def _paths_at(location: Location) -> list[Path]:
     """Resolves one location. A path that exists comes before a shipped dataset of the same name."""
-    path = Path(os.path.expanduser(location))  # noqa: PTH111, since Path's raises for a folder such as ~results
+    path = typed_path(location)
     if path.is_dir() and not list_shards(path):
         inner_datasets = [child for child in sorted(path.iterdir()) if not is_hidden(child) and list_shards(child)]
         return inner_datasets or [path]

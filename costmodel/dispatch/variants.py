@@ -11,7 +11,7 @@ import numpy as np
 
 from collectors.device import slug
 from collectors.errors import DatasetError
-from collectors.files import cache_folder, digest
+from collectors.files import cache_folder, digest, typed_path
 from collectors.measurement import Status
 from collectors.progress import Progress, silent
 from collectors.shards import new_name, write_shard
@@ -68,7 +68,7 @@ class Variants:
         device: str = "auto",
     ) -> None:
         self.name = name
-        self.records = Path(records).expanduser() if records else _default_folder(name)
+        self.records = typed_path(records) if records else _default_folder(name)
         self._other_folders = [] if records else _released_folders(name)  # which are read too
         self.device_features: list[str] = []
         self._features = features

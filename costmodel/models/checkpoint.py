@@ -1,5 +1,6 @@
 """All that an interrupted training needs in order to go on, and the file that holds it."""
 
+import hashlib
 import math
 import warnings
 from pathlib import Path
@@ -36,17 +37,21 @@ class TrainingState:
     def save(self, path: Path, identity: str) -> None:
         """`identity` stands for the data, the settings and the seed."""
         marks = torch.tensor([self.epochs_done, self.best_epoch, self.best_loss], dtype=torch.float64)
+        tensors = {"marks": marks, **self._tensors()}
         with replacing(path) as temporary:
-            temporary.write_bytes(safetensors.torch.save({"marks": marks, **self._tensors()}, {"identity": identity}))
+            temporary.write_bytes(safetensors.torch.save(tensors, {"identity": identity, "sha256": _sha256(tensors)}))
 
     def resume(self, path: Path, identity: str) -> None:
         """Takes on the saved state. If the file is damaged or of another identity, it warns and changes nothing."""
         tensors = self._tensors()
         try:
             with safetensors.safe_open(path, "pt") as file:
-                if (file.metadata() or {}).get("identity") != identity:
+                metadata = file.metadata() or {}
+                if metadata.get("identity") != identity:
                     raise ModelError("it is of other data, settings or seed")
                 saved = {name: file.get_tensor(name) for name in ("marks", *tensors)}
+            if metadata.get("sha256") not in (None, _sha256(saved)):  # the first release stored none
+                raise ModelError("it is damaged")
         except (safetensors.SafetensorError, ModelError) as error:
             warnings.warn(f"training starts afresh, since {path} cannot be resumed: {error}", stacklevel=2)
             return
@@ -60,3 +65,7 @@ class TrainingState:
         current = {f"now.{name}": weight for name, weight in self._weights.items()}
         best = {f"best.{name}": weight for name, weight in self.best_weights.items()}
         return self._moments | current | best
+
+
+def _sha256(tensors: dict[str, Tensor]) -> str:
+    return hashlib.sha256(safetensors.torch.save(tensors)).hexdigest()

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from collectors.device import Device
+from collectors.files import typed_path
 from collectors.progress import Progress, silent
 from costmodel.data.groups import Group
 from costmodel.kernels.schedule import Schedule
@@ -74,8 +75,8 @@ class CostModel(ABC):
         return predicted_us * np.reshape(factors, (-1, 2)).T
 
     def save(self, folder: Path | str) -> None:
-        """Writes the model into a folder, which `costmodel.load_model` opens."""
-        write_model(Path(folder), self.kind, self.provenance, self.save_weights)
+        """Writes the model into a folder, which `costmodel.load_model` opens. It replaces only one of its own kind."""
+        write_model(typed_path(folder), self.kind, self.provenance, self.save_weights)
 
     def save_weights(self, folder: Path) -> State:
         """Writes the weights into the folder, and returns what `load_weights` needs besides, which must be JSON."""

@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import safetensors.torch
 import torch
 
 from collectors.device import Device
-from collectors.files import replacing
 from collectors.progress import Progress, silent
 from costmodel.data.groups import Group
 from costmodel.kernels.schedule import Schedule
@@ -26,9 +24,9 @@ from costmodel.models.storage import State
 from costmodel.models.structure import Arrays, concatenate
 from costmodel.models.trainer import DEFAULT_BATCH_SIZE, Recipe, on_training_device, optimise, steps_in_epoch
 from costmodel.models.validation import NO_FOLD, Intervals, assign_folds, fit_intervals
+from costmodel.models.weights_file import read_weights, write_weights
 from costmodel.tasks.operators import Task
 
-WEIGHTS_FILE = "weights.safetensors"
 CALIBRATION_PROGRAMS = 50_000  # the sample from which the inputs' means and variances are taken
 
 
@@ -113,18 +111,14 @@ class NeuralModel(CostModel):
         return fit_intervals(groups, np.exp(held_out + examples.log_estimate))
 
     def save_weights(self, folder: Path) -> State:
-        with replacing(folder / WEIGHTS_FILE) as temporary:
-            temporary.write_bytes(safetensors.torch.save(self.network.state_dict()))
-        return {"settings": self.settings, "features": self._feature_names, "kinds": self._item_kinds}
+        sha256 = write_weights(folder, self.network)
+        return {"settings": self.settings, "features": self._feature_names, "kinds": self._item_kinds, "sha256": sha256}
 
     @classmethod
     def load_weights(cls, folder: Path, state: State) -> Self:
         model = cls(**state["settings"])
         model._build(state["features"], state["kinds"], seed=0)
-        try:
-            model.network.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS_FILE))
-        except (safetensors.SafetensorError, RuntimeError) as error:
-            raise ModelError(f"{WEIGHTS_FILE} is damaged, or of another model: {error}") from None
+        read_weights(folder, model.network, state.get("sha256"))
         return model
 
     def _train(self, groups: Sequence[Group], run: Run) -> Provenance:

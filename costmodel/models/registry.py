@@ -2,12 +2,13 @@
 
 import os
 import pkgutil
+from collections.abc import Hashable
 from functools import cache
 from pathlib import Path
 
 from collectors.device import Device
 from collectors.errors import DeviceError
-from collectors.files import cache_folder
+from collectors.files import cache_folder, typed_path
 from collectors.targets import LOCAL_NAME, find_targets
 from costmodel.backends.registry import BACKENDS
 from costmodel.models.analytic import Analytic
@@ -26,6 +27,7 @@ CLASSES = {
     "gnn": "costmodel.models.gnn:Gnn",
 }
 DEFAULT_MODEL = "transformer"
+MODEL_SUFFIXES = (".json", ".safetensors")
 
 ModelLike = CostModel | str | os.PathLike[str]  # a model, the name of a shipped one, or the folder of a saved one
 
@@ -56,7 +58,7 @@ def load_model(model: ModelLike, device_kind: str = "cuda") -> CostModel:
     folder = _folder_of(model, device_kind)
     if folder is None:
         return Analytic()
-    return _restore(folder.resolve(), read_description(folder).provenance.id)
+    return _restore(folder.resolve(), _file_stamps(folder))
 
 
 def provenance_of(model: ModelLike, device_kind: str) -> Provenance:
@@ -109,7 +111,7 @@ def _exists_for(model: ModelLike, device_kind: str) -> bool:
 
 def _folder_of(model: str | os.PathLike[str], device_kind: str) -> Path | None:
     """None stands for the analytic model, which has no folder."""
-    folder = Path(model).expanduser()
+    folder = typed_path(model)
     if has_model(folder):
         return folder
     if model == Analytic.kind:
@@ -123,9 +125,15 @@ def _folder_of(model: str | os.PathLike[str], device_kind: str) -> Path | None:
     raise ModelError(f"{model} is neither a folder with a {DESCRIPTION_FILE} nor one of {names}")
 
 
+def _file_stamps(folder: Path) -> frozenset[tuple[int, int, int]]:
+    """Changes whenever a model is saved to the folder, or its weights are written to."""
+    statuses = [path.stat() for path in folder.iterdir() if path.suffix in MODEL_SUFFIXES and path.is_file()]
+    return frozenset((status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses)
+
+
 @cache
-def _restore(folder: Path, model_id: str) -> CostModel:
-    """The id is part of the cache's key, so that a folder which is trained again is read again."""
+def _restore(folder: Path, file_stamps: Hashable) -> CostModel:
+    """The stamps are part of the cache's key, so that a folder which has changed is read again."""
     description = read_description(folder)
     try:
         model = _saved_class(description.kind).load_weights(folder, description.state)

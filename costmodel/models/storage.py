@@ -40,8 +40,22 @@ def read_description(folder: Path) -> Description:
         raise ModelError(f"cannot read the model in {folder}: {error}") from None
 
 
+def require_replaceable(folder: Path, kind: str) -> None:
+    """Raises unless the folder has no model yet, or one of this kind, which training again replaces."""
+    if not has_model(folder):
+        return
+    advice = "save to another folder, or delete that model first"
+    try:
+        present = read_description(folder).kind
+    except ModelError as error:
+        raise ModelError(f"{error}; its {DESCRIPTION_FILE} would be lost, so {advice}") from None
+    if present != kind:
+        raise ModelError(f"{folder} holds a model of the kind {present}, and this one is {kind}; {advice}")
+
+
 def write_model(folder: Path, kind: str, provenance: Provenance, save_weights: Callable[[Path], State]) -> None:
     """Writes the weights and then the description, so that a folder which has a description is whole."""
+    require_replaceable(folder, kind)
     folder.mkdir(parents=True, exist_ok=True)
     description = Description(kind=kind, provenance=provenance, state=save_weights(folder))
     write_text(folder / DESCRIPTION_FILE, json.dumps({"format": FORMAT, **asdict(description)}) + "\n")

@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 from dataclasses import replace
@@ -156,18 +155,6 @@ def test_top_k_sums_within_a_network_then_averages():
     assert result["random_top_1"] == pytest.approx((9 / 10 + 3 / 4.5) / 2)
     assert result["top_5"] == result["random_top_5"] == 1
     assert result["latency_error"] == pytest.approx(3 / 6)
-
-
-@pytest.mark.parametrize("kind", LEARNED)
-def test_a_damaged_or_later_model_is_refused(kind, tmp_path):
-    load_model(kind, "cpu").save(tmp_path)
-    (weights,) = [path for path in tmp_path.iterdir() if path.name != "model.json"]
-    weights.write_bytes(weights.read_bytes()[:-50])
-    with pytest.raises(costmodel.ModelError, match="cannot read the model"):
-        load_model(tmp_path, "cpu")
-    (tmp_path / "model.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(costmodel.ModelError, match="format 2"):
-        load_model(tmp_path, "cpu")
 
 
 @pytest.mark.parametrize("kind", LEARNED)

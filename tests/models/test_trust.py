@@ -72,7 +72,8 @@ def test_interrupted_training_resumes_to_the_same_weights(groups, kind, tmp_path
     with pytest.raises(KeyboardInterrupt):
         train(stop_at=25)
     assert np.array_equal(train(), whole) and steps[0] == 21
-    for spoil in (lambda: None, lambda: checkpoint.write_bytes(b"torn")):
-        spoil()
+    saved = checkpoint.read_bytes()
+    for seed, contents in ((1, saved), (0, b"torn"), (0, saved[:-4096] + b"\1" * 4096)):
+        checkpoint.write_bytes(contents)
         with pytest.warns(UserWarning, match="starts afresh"), pytest.raises(KeyboardInterrupt):
-            train(seed=1, stop_at=1)
+            train(seed=seed, stop_at=1)
