@@ -31,6 +31,7 @@ ZSTD_LEVEL = 3
 TEXT_COLUMNS = [field.name for field in SCHEMA if field.type == pa.string()]
 DICTIONARY_TEXT = pa.dictionary(pa.int32(), pa.string())
 TASK_SHARD = re.compile(r"task-([0-9a-f]{12})-[0-9a-f]{16}\.parquet")
+OWN_SHARD = re.compile(r"(rows|task-[0-9a-f]{12})-[0-9a-f]{16}\.parquet")  # any name that `new_name` gives
 
 
 class DamagedShard(DatasetError):

@@ -70,9 +70,10 @@ def _card(options: Options) -> None:
 
 
 def _export(options: Options) -> None:
+    out = options.output()
     with progress_bars() as progress:
-        files = export_t4(options.dataset(), options.path("out"), progress)
-    print(f"wrote {files:,} T4 files in {options.path('out')}")
+        files = export_t4(options.dataset(), out, progress)
+    print(f"wrote {files:,} T4 files in {out}")
 
 
 def _dataset_folder(options: Options) -> Path:

@@ -13,7 +13,7 @@ from collectors.files import locked, write_text
 from collectors.progress import Progress
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.model_settings import new_model
-from costmodel.cli.options import Options, whole
+from costmodel.cli.options import Options, as_list, whole
 from costmodel.data.logs.importer import import_logs
 from costmodel.models.leaderboard import Board, cached_score
 from costmodel.models.novelty import FarFromTraining
@@ -37,9 +37,9 @@ Config = dict[str, Any]  # a part of conf/leaderboard/config.yaml
 
 
 def run(options: Options) -> None:
-    out = options.path("out")
+    out = options.output()
     seeds = options.whole("seeds", 1)
-    page_path = options.path("page") if options.given("page") else out / "leaderboard.md"
+    page_path = options.output("page", is_file=True) if options.given("page") else out / "leaderboard.md"
     boards = _chosen_boards(options)
     for model_config in options.raw("models").values():
         new_model(model_config)  # a mistake should show before hours of training
@@ -63,7 +63,7 @@ def run(options: Options) -> None:
 
 def _chosen_boards(options: Options) -> dict[str, Config]:
     boards = options.raw("boards")
-    names = options.items("only") if options.given("only") else list(boards)
+    names = list(map(str, options.items("only"))) if options.given("only") else list(boards)
     for name in names:
         if name not in boards:
             raise UserError(f"there is no board {name!r}; the boards are {', '.join(boards)}")
@@ -87,13 +87,14 @@ def _open_board(config: Config, options: Options, import_folder: Path, progress:
     test = config.get("test")
     board = Board(
         dataset=import_folder if logs else options.located(config["dataset"]),
-        test=[test] if isinstance(test, str) else test,
+        test=None if test is None else [str(name) for name in as_list(test)],
         folds=whole("folds", config.get("folds", 0), 0),
         min_programs=whole("fewest_programs", config.get("fewest_programs", 1), 1),
     )
     if logs:
+        device = str(config["device"]) if config.get("device") else None
         with locked(import_folder.with_suffix(".lock")):
-            import_logs(options.resolve(logs), import_folder, device=config.get("device"), progress=progress)
+            import_logs(options.resolve(logs), import_folder, device=device, progress=progress)
             board.identity()  # reads the shards now, before another process's import rewrites them
     return board
 

@@ -5,7 +5,6 @@ Hydra and the commands are imported only when one runs, so that `--help` stays i
 
 import importlib
 import os
-import re
 import signal
 import sys
 import warnings
@@ -71,13 +70,22 @@ def _launch(command: str, arguments: list[str]) -> None:
 
     from costmodel.cli.overrides import hydra_arguments, out_varies_by_job
 
-    sys.argv = [f"costmodel {command}", *hydra_arguments(command, arguments)]
+    arguments = hydra_arguments(command, arguments, _default_options(command))
+    sys.argv = [f"costmodel {command}", *arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a traceback
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(SIGNAL_STATUS + number))  # so that waiting rows are saved
     _register_shared_configs()
     job = partial(run_job, command, out_varies_by_job(arguments))
     job.__module__ = __name__  # Hydra asks a task function where it lives
     hydra.main(config_path=str(shipped("conf") / command), config_name="config", version_base="1.3")(job)()
+
+
+def _default_options(command: str) -> dict[str, Any]:
+    """As the command's configuration file has them, with those of `tune` if it takes them."""
+    from omegaconf import OmegaConf
+
+    options: Any = OmegaConf.to_container(OmegaConf.load(shipped("conf") / command / "config.yaml"))
+    return _default_options("tune") | options if "tuning" in options["defaults"] else options
 
 
 def _register_shared_configs() -> None:
@@ -112,6 +120,7 @@ def _reporting_errors(command: str) -> Iterator[None]:
     from omegaconf.errors import OmegaConfBaseException
 
     from collectors.errors import UserError
+    from costmodel.cli.overrides import hydra_error_cause
     from costmodel.tasks.errors import TaskError
 
     try:
@@ -119,9 +128,7 @@ def _reporting_errors(command: str) -> Iterator[None]:
     except KeyboardInterrupt:
         _fail("interrupted", SIGNAL_STATUS + signal.SIGINT)
     except (HydraException, OmegaConfBaseException) as error:
-        # Hydra follows the cause with advice for its own developers.
-        cause = re.split(r"\n+(?:To append|Config search path|See https|\s+full_key)", str(error))[0]
-        _fail(f"{cause}\nSee `costmodel {command} --help`.")
+        _fail(f"{hydra_error_cause(error)}\nSee `costmodel {command} --help`.")
     except (UserError, TaskError, OSError) as error:
         _fail(str(error))
 

@@ -10,8 +10,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from collectors.collector import Settings
 from collectors.errors import UserError
+from collectors.files import typed_path
 from collectors.measurement import CacheMode
 from collectors.schema import UNKNOWN
+from collectors.shards import is_hidden
+from costmodel.cli.outputs import require_outside_datasets
 
 UNSET = (None, "???", "")  # "???" is Hydra's mark of an option that must be given
 MAX_WHOLE_NUMBER = 2**63 - 1
@@ -50,7 +53,7 @@ class Options:
 
     def items(self, name: str) -> list[Any]:
         """The values of an option that takes one, or a list of them."""
-        return _as_list(self.raw(name))
+        return as_list(self.raw(name))
 
     def choice(self, name: str, choices: Collection[str]) -> str:
         value = self.text(name).lower()
@@ -73,16 +76,23 @@ class Options:
 
     def resolve(self, path: Any) -> Path:
         """A path as the user meant it: relative to the folder that the command was launched from."""
-        return self._launch_folder / Path(str(path)).expanduser()
+        return self._launch_folder / typed_path(str(path))
 
     def path(self, name: str) -> Path:
         return self.resolve(self.text(name))
 
+    def output(self, name: str = "out", *, is_file: bool = False) -> Path:
+        """A path to write anything but records to."""
+        path = self.path(name)
+        if path.exists() and path.is_file() != is_file:
+            raise UserError(f"{name} is {path}, which is not a {'file' if is_file else 'folder'}")
+        if not (is_file and is_hidden(path)):
+            require_outside_datasets(path.parent if is_file else path, self._launch_folder)
+        return path
+
     def own_output(self, *, is_file: bool = False) -> Path:
         """Where this job writes: `out`, kept apart from that of the other jobs of a multirun."""
-        out = self.path("out")
-        if out.exists() and out.is_file() != is_file:
-            raise UserError(f"out is {out}, which is not a {'file' if is_file else 'folder'}")
+        out = self.output(is_file=is_file)
         if self._job_number is None:
             return out
         if is_file:
@@ -97,7 +107,7 @@ class Options:
         from costmodel.data.reading import SHIPPED
 
         locations: list[Path | str] = []
-        for name in map(str, _as_list(datasets)):
+        for name in map(str, as_list(datasets)):
             path = self.resolve(name)
             locations.append(name if name in SHIPPED and not path.exists() else path)
         return locations
@@ -144,5 +154,5 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]

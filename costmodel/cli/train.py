@@ -4,6 +4,8 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from collectors.files import write_text
 from costmodel.cli.display import progress_bars
 from costmodel.cli.model_settings import new_model
@@ -12,8 +14,11 @@ from costmodel.data.splits import Split
 from costmodel.models.errors import ModelError
 from costmodel.models.experiments import train
 from costmodel.models.interface import CostModel
+from costmodel.models.storage import has_model, require_replaceable
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
+SPLIT_FILE = "split.json"
+MODEL_FILES = ("weights.safetensors", "trees.json", SPLIT_FILE)
 
 
 def run(options: Options) -> None:
@@ -23,7 +28,7 @@ def run(options: Options) -> None:
     # Better to fail now than after training.
     if type(model).save_weights is CostModel.save_weights:
         raise ModelError(f"{model.kind} must define save_weights and load_weights to be trained into a folder")
-    out.mkdir(parents=True, exist_ok=True)
+    prepare_folder(out, model.kind)
     with progress_bars() as progress:
         split = train(
             model,
@@ -39,9 +44,29 @@ def run(options: Options) -> None:
     (out / CHECKPOINT_FILE).unlink(missing_ok=True)
 
 
+def prepare_folder(out: Path, kind: str) -> None:
+    """Makes the folder for a model. Raises if training would replace anything but an earlier model of this kind."""
+    require_replaceable(out, kind)
+    checkpoint = out / CHECKPOINT_FILE
+    at_risk = [checkpoint] if _is_another_tools(checkpoint) else []
+    if not has_model(out) and not checkpoint.exists():
+        at_risk += [out / name for name in MODEL_FILES if (out / name).exists()]
+    if at_risk:
+        raise ModelError(f"{at_risk[0]} is of no model of ours, and could be lost; set out= to another folder")
+    out.mkdir(parents=True, exist_ok=True)
+
+
+def _is_another_tools(checkpoint: Path) -> bool:
+    try:
+        with safe_open(checkpoint, "numpy") as file:
+            return "identity" not in (file.metadata() or {})
+    except (FileNotFoundError, SafetensorError):  # training warns of a damaged one, and starts afresh
+        return False
+
+
 def save_with_split(model: CostModel, split: Split, out: Path) -> None:
     """Saves the model, and beside it the names of its training and test tasks."""
     model.save(out)
-    write_text(out / "split.json", json.dumps(asdict(split), indent=1) + "\n")
+    write_text(out / SPLIT_FILE, json.dumps(asdict(split), indent=1) + "\n")
     print(f"Tasks: {len(split.train)} for training and validation, {len(split.test)} for the test.")
     print(f"{model.provenance.note} Saved the {model.kind} model in {out}")

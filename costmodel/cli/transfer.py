@@ -6,7 +6,7 @@ from typing import Any
 from collectors.errors import DatasetError
 from costmodel.cli.display import progress_bars
 from costmodel.cli.options import Options
-from costmodel.cli.train import save_with_split
+from costmodel.cli.train import prepare_folder, save_with_split
 from costmodel.data.groups import Group, load_groups, task_index
 from costmodel.data.reading import SHIPPED
 from costmodel.data.splits import split_tasks
@@ -32,7 +32,7 @@ def run(options: Options) -> None:
         raise DatasetError("the training tasks have no usable measurements")
     model = require_neural(load_model(options.model(), groups[0].device.kind))
     transfer, source = chosen_transfer(options, model, **settings)
-    out.mkdir(parents=True, exist_ok=True)  # better to fail now than after training
+    prepare_folder(out, model.kind)  # better to fail now than after training
     with progress_bars() as progress:
         adapted = transfer.apply(model, groups, source, Run(seed, progress))
     save_with_split(adapted, split, out)

@@ -10,6 +10,7 @@ import pandas as pd
 from collectors.progress import Progress
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
+from costmodel.cli.outputs import require_no_users_source
 from costmodel.cli.plots import plot_search
 from costmodel.cli.selection import selected_tasks
 from costmodel.search.budget import Budget
@@ -32,6 +33,7 @@ def tune_and_save(options: Options) -> list[Path]:
     """Tunes the selected tasks, prints their times, and returns the folder of each one's result."""
     dataset = options.dataset() if options.given("dataset") else None
     out = options.own_output()
+    require_no_users_source(out)
     folders = []
     rows = []
     with open_runner(options.text("device"), options.settings(), dataset) as runner, progress_bars() as progress:

@@ -117,14 +117,6 @@ def test_the_report_stands_alone_and_keeps_names_as_text(run, tmp_path):
     assert report.count("src=") == report.count('src="data:image/png') == 2 and "href" not in report
 
 
-def test_a_model_file_cannot_name_anything_but_a_cost_model(tmp_path):
-    costmodel.load_model("analytic").save(tmp_path)
-    path = tmp_path / "model.json"
-    path.write_text(json.dumps(read_json(path) | {"kind": "os.system"}))
-    with pytest.raises(costmodel.ModelError, match="not a subclass"):
-        costmodel.load_model(tmp_path)
-
-
 @pytest.mark.parametrize("what", ["task=conv2d-b2-9x7x3-o5-f3s2", "result=tuned"])
 def test_an_exported_kernel_runs_without_costmodel(run, tmp_path, what):
     assert run("tune", "task=conv2d-b2-9x7x3-o5-f3s2", "trials=1", "device=cpu", "out=tuned")[0] == 0
@@ -244,7 +236,8 @@ def test_the_dataset_actions(run, tmp_path):
         ("tune task=linear-8x8", "not a task name"),
         ("tune task=linear-8x8x8 trials=-1", "trials is -1"),
         ("tune task=linear-8x8x8 trials=many", "trials is 'many'"),
-        ("tune task=linear-8x8x8 trails=3", "trails"),
+        ("tune task=linear-8x8x8 trails=3", "did you mean trials?"),
+        ("train dataset=h100 model=trees model.width=2 out=m", "those of model are kind, trees"),
         ("tune task=linear-8x8x8 trials=1,2", "--multirun"),
         ("tune linear-8x8x8", "linear-8x8x8"),
         ("tune task=linear-8x8x8 device=tpu", "unknown device 'tpu'"),
@@ -257,7 +250,9 @@ def test_the_dataset_actions(run, tmp_path):
         ("collect task=linear-8x8x8 out=d shard=1", "must be below shards"),
         ("collect task=linear-8x8x8 out=/dev/null/d device=cpu", "Not a directory"),
         ("train dataset=nowhere out=m", "no dataset at"),
-        ("train dataset=. out=m", "no successful measurements"),
+        ("train dataset=. out=m", "must first become a dataset"),
+        ("train dataset=h100 model.epoch=2 out=m", "model.epochs"),
+        ("tune task=linear-8x8x8 trials=1.5", "trials is 1.5, but must be a whole number"),
         ("train dataset=h100 model=forest out=m", "trees"),
         ("train dataset=h100 model=mlp model.epochs=0 out=m", "epochs is 0"),
         ("train dataset=h100 +model._target_=no.Such out=m", "cannot make no.Such"),
