@@ -11,7 +11,8 @@ from costmodel.tasks.affine import plain, volume
 from costmodel.tasks.formula import Call, Constant, Formula, Load, Reduce, Shape, Value, factors, walk
 from costmodel.tasks.functions import FUNCTIONS
 
-NEVER_NEGATIVE = ("exp", "abs", "square", "sqrt", "rsqrt", "sigmoid", "relu", "lt", "le", "eq", "ne")
+EXPONENTIALS = ("exp", "exp_subnormal")
+NEVER_NEGATIVE = (*EXPONENTIALS, "abs", "square", "sqrt", "rsqrt", "sigmoid", "relu", "lt", "le", "eq", "ne")
 POSITIVE_RANGE = (0.5, 1.5)
 FALLBACK_RANGES = ((0.05, 0.2), (8.0, 16.0))
 # Drawing and rounding a value costs far more than copying it, so a large input is made of runs from a pool.
@@ -135,7 +136,7 @@ def _logit_axes(formula: Formula) -> dict[str, int]:
     inputs = dict(formula.inputs)
     for part in _sources(formula, formula.output.value):
         match part:
-            case Call("exp", (Call("sub", (_, shift)),)):
+            case Call(function, (Call("sub", (_, shift)),)) if function in EXPONENTIALS:
                 maxima = [p for p in _sources(formula, shift) if isinstance(p, Reduce) and p.kind == "max"]
                 for logits in _sources(formula, *maxima):
                     axes = _summed_axes(logits)

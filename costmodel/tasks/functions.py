@@ -54,6 +54,7 @@ FUNCTIONS = {
     "sqrt": Function(1, np.sqrt, 10, positive=0),
     "rsqrt": Function(1, lambda x: 1 / np.sqrt(x), 18, positive=0),
     "exp": Function(1, np.exp, 15),
+    "exp_subnormal": Function(1, np.exp, 19),  # on a CPU, plain `exp` gives 0 in place of a subnormal number
     "log": Function(1, np.log, 25, positive=0),
     "sin": Function(1, np.sin, 300),
     "cos": Function(1, np.cos, 300),

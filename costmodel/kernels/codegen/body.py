@@ -160,6 +160,8 @@ class Body:
                 name = self.declare()
                 self._access("LOAD", "GATHER", name, value)
                 return name
+            case Call("exp_subnormal", (argument,)):
+                return self.declare(self.frame.dialect.exp_subnormal.format(self.value(argument)))
             case Call(function, arguments):
                 return self.declare(applied(function, *map(self.value, arguments)))
             case Guard():

@@ -11,6 +11,7 @@ class Dialect(Protocol):
     prefetches: bool  # whether code should ask for memory before it needs it
     needs_aligned_vectors: bool  # whether a vector's load or store must start at a multiple of its width
     splits_loops: bool  # whether whole vectors and unpadded rows get copies of a loop, without masks or bounds
+    exp_subnormal: str  # the template of that function, whose argument is `{0}`
 
     def declarations(self, tensors: Sequence[Tensor], size_count: int, fits_32_bits: bool) -> str:
         """The types of positions, `Frame`, and the macros by which a kernel makes one from its arguments."""
@@ -23,6 +24,10 @@ class C(Dialect):
     prefetches = True
     needs_aligned_vectors = False
     splits_loops = True
+    # `exp_` is 0 below -87. So a low argument is raised by 32, and the result multiplied by exp(-32).
+    exp_subnormal = (
+        "exp_(choose({0} < -80.0f, {0} + 32.0f, {0})) * choose({0} < -80.0f, splat(1.26641655e-14f), splat(1))"
+    )
 
     def declarations(self, tensors: Sequence[Tensor], size_count: int, fits_32_bits: bool) -> str:
         pointers = "".join(f"float* t{slot}; " for slot in range(len(tensors)))
@@ -42,6 +47,7 @@ class Cuda(Dialect):
     prefetches = False
     needs_aligned_vectors = True
     splits_loops = False
+    exp_subnormal = "exp_({0})"
 
     def declarations(self, tensors: Sequence[Tensor], size_count: int, fits_32_bits: bool) -> str:
         *inputs, output = (DTYPES[tensor.dtype].tensor_type for tensor in tensors)
