@@ -17,6 +17,7 @@ out: runs/tuning
 search: guided  # guided, evolution, ranked, moses, finetune or random
 space: whole  # or constrained: the twentieth that the hardware's constraints keep
 workspace_bytes: null  # the most working memory that a kernel may need
+winograd: true  # false keeps a NaN or an infinity in a convolution's input from spoiling nearby outputs
 draft: null  # a cheap model, such as analytic, whose best 256 are all that `model` ranks
 model: null  # a shipped model's name or a folder; by default the first of adapted, shipped and analytic to know the task
 device: auto  # the first GPU, else the CPU; cpu, cpu:THREADS, cuda:N; or a recorded device to replay, such as h100

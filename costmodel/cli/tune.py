@@ -75,6 +75,7 @@ def _results(options: Options, counts: Counter[Task], runner: Runner, progress: 
         search=options.choice("search", SEARCHES),
         space=options.choice("space", SPACES),
         workspace_bytes=options.whole("workspace_bytes") if options.given("workspace_bytes") else None,
+        winograd=options.switch("winograd"),
         seed=options.whole("seed"),
     )
     shared = options.choice("budget", ("each", "shared")) == "shared"

@@ -67,9 +67,15 @@ def on_device(task: SomeTask, device: Device) -> SomeTask:
     return task
 
 
-def space(task: Task, device: Device) -> list[Schedule]:
+def space(task: Task, device: Device, winograd: bool = True) -> list[Schedule]:
     """Every legal schedule of the task, slow ones too."""
-    return _programs(task).space(device)
+    schedules = _programs(task).space(device)
+    return schedules if winograd else without_winograd(schedules)
+
+
+def without_winograd(schedules: Sequence[Schedule]) -> list[Schedule]:
+    """The schedules in which a NaN or an infinity reaches only the outputs that depend on it."""
+    return [schedule for schedule in schedules if "winograd" not in chain.stage_families(schedule)]
 
 
 def program(task: Task, schedule: Schedule, device: Device) -> Program:

@@ -63,6 +63,12 @@ def parts(task: Operator, schedule: Schedule) -> list[tuple[Stage, Schedule]]:
     return list(zip(_stages(task, schedule["fusion"], len(schedules)), schedules, strict=True))
 
 
+def stage_families(schedule: Schedule) -> list[str]:
+    if schedule.family != NAME:
+        return [schedule.family]
+    return [family for family, _ in _stage_knobs(schedule)]
+
+
 def program(task: Operator, schedule: Schedule, device: Device) -> Program:
     """The steps of all stages. Pointers number the task's inputs and output, and what passes between is scratch."""
     steps: list[Step] = []

@@ -54,7 +54,7 @@ class Search:
             task: A task, or its name.
             device: A device of this host or a recorded one, as in `tune`.
             dataset: Where a recorded device's records are, if they are not shipped.
-            **method: `tune`'s `model`, `draft`, `search`, `space`, `workspace_bytes` and `seed`.
+            **method: `tune`'s `model`, `draft`, `search`, `space`, `workspace_bytes`, `winograd` and `seed`.
         """
         config = SearchConfig(**method)
         with open_runner(str(device), dataset=dataset) as runner:

@@ -45,6 +45,7 @@ class SearchConfig:
     search: str = "guided"
     space: str = "whole"
     workspace_bytes: int | None = None
+    winograd: bool = True
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -57,6 +58,8 @@ class SearchConfig:
 
     def space_of(self, task: Task, runner: Runner) -> SearchSpace:
         candidates = runner.candidates(task)
+        if not self.winograd and task.is_operator:
+            candidates = catalog.without_winograd(candidates)
         if self.workspace_bytes is not None and task.is_operator:
             candidates = _within_workspace(task, runner.device, candidates, self.workspace_bytes)
         if self.space == "constrained":

@@ -35,11 +35,14 @@ class NetworkScheduler:
     3. The cost model's ranking, whose first few are timed if that is asked for.
     """
 
-    def __init__(self, runner: InProcessRunner, model: ModelLike | None = None, trials: int = 0) -> None:
+    def __init__(
+        self, runner: InProcessRunner, model: ModelLike | None = None, trials: int = 0, winograd: bool = True
+    ) -> None:
         self._runner = runner
         self._device = runner.device
         self._model = model
         self._trials = trials
+        self._winograd = winograd
         self._database = TuningDatabase()
         self._chosen: dict[Operator, Schedule] = {}
         self._sources: set[Source] = set()  # of the schedules that have been chosen
@@ -71,7 +74,8 @@ class NetworkScheduler:
         if all(winners) and sum(max(winner.trials for winner in found) for found in winners) >= budget:
             return
         with open_runner(backend_of(self._device).target_name(self._runner.target)) as runner:
-            outcomes = Tuner(Budget(budget), SearchConfig(model=self._model)).search(counts, runner)
+            config = SearchConfig(model=self._model, winograd=self._winograd)
+            outcomes = Tuner(Budget(budget), config).search(counts, runner)
         for task, outcome in zip(counts, outcomes.values(), strict=True):
             # Another search may have found a faster one.
             self._take(task, self._first_legal(task, self._winners(task)) or outcome.record.winner.schedule)
@@ -89,14 +93,14 @@ class NetworkScheduler:
         """A stored schedule will run in this process unchecked, so it must be one that the task's space offers."""
         if not schedules:
             return None
-        space = set(catalog.space(task, self._device))
+        space = set(catalog.space(task, self._device, self._winograd))
         for schedule in schedules:
             if schedule in space or (schedule.fixed and any(other.with_fixed_sizes() == schedule for other in space)):
                 return schedule
         return None
 
     def _choose_by_model(self, counts: Counts, timed: bool) -> None:
-        rankings = {task: rank_quickly(task, self._device, self._model) for task in counts}
+        rankings = {task: rank_quickly(task, self._device, self._model, self._winograd) for task in counts}
         times_us = {task: counts[task] * rankings[task].predicted_us[0] for task in counts}
         total_us = sum(times_us.values())
         for task in sorted(counts, key=lambda task: -times_us[task]):
@@ -135,7 +139,8 @@ class NetworkScheduler:
         return set(catalog.program(task, schedule, self._device).sources)
 
     def _choice_key(self, task: Operator, timed: bool) -> Key:
-        return [task.name, task.dtype, self._device.name, self._model_ids, timed, catalog.VERSIONS]
+        key = [task.name, task.dtype, self._device.name, self._model_ids, timed, catalog.VERSIONS]
+        return key if self._winograd else [*key, "without winograd"]
 
     @cached_property
     def _model_ids(self) -> str:

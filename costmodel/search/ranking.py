@@ -95,9 +95,9 @@ def rank(
     return _ordered(schedules, choose_predictor(task, device, model, schedules).predict(schedules))
 
 
-def rank_quickly(task: Task, device: Device, model: ModelLike | None = None) -> Ranking:
+def rank_quickly(task: Task, device: Device, model: ModelLike | None = None, winograd: bool = True) -> Ranking:
     """Ranks only the analytic estimate's favourites, for callers that have a whole network to rank."""
-    favourites = draft(task, device, ANALYTIC, catalog.space(task, device), QUICK_DRAFT_SIZE)
+    favourites = draft(task, device, ANALYTIC, catalog.space(task, device, winograd), QUICK_DRAFT_SIZE)
     return rank(task, device, model, favourites)
 
 

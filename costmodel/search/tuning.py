@@ -28,6 +28,7 @@ def tune(
     search: str = "guided",
     space: str = "whole",
     workspace_bytes: int | None = None,
+    winograd: bool = True,
     device: str = "auto",
     seed: int = 0,
     cache: str = "cold",
@@ -51,6 +52,7 @@ def tune(
         search: The strategy: guided, evolution, ranked, moses, finetune or random.
         space: whole, or constrained for the twentieth that the hardware's constraints leave.
         workspace_bytes: The most working memory that a kernel may need.
+        winograd: Whether a CPU may use Winograd's method, in which a NaN or an infinity spoils a whole tile of outputs.
         device: auto is the first GPU, or else the CPU. Also cpu, cpu:THREADS, cuda:N and cuda:N/32sm. The name of a
             recorded device, such as h100, replays its records.
         seed: Of the strategy's random choices.
@@ -68,7 +70,13 @@ def tune(
         >>> y = result.kernel(x, w)
     """
     config = SearchConfig(
-        model=model, draft=draft, search=search, space=space, workspace_bytes=workspace_bytes, seed=seed
+        model=model,
+        draft=draft,
+        search=search,
+        space=space,
+        workspace_bytes=workspace_bytes,
+        winograd=winograd,
+        seed=seed,
     )
     tuner = Tuner(Budget.of(trials, seconds), config, reuse, specialize)
     with open_runner(str(device), Settings(cache=CacheMode(cache)), dataset) as runner:
@@ -94,7 +102,7 @@ def tune_network(
         tasks: A network's name, a list in which a task may recur, or a mapping from each task to how often it runs.
         trials: For all tasks together: 32 for each, unless `seconds` is given.
         seconds: For all tasks together. This and the other arguments are as in `tune`.
-        **method: `tune`'s `model`, `draft`, `search`, `space`, `workspace_bytes` and `seed`.
+        **method: `tune`'s `model`, `draft`, `search`, `space`, `workspace_bytes`, `winograd` and `seed`.
 
     Example:
         >>> results = costmodel.tune_network({"linear-128x768x768": 48, "linear-128x3072x768": 12}, seconds=10)

@@ -14,6 +14,8 @@ import costmodel
 from collectors.collector import Collector
 from costmodel.kernels.lowering.fusion import fusions
 from costmodel.programs import catalog
+from costmodel.search.in_process import InProcessRunner
+from costmodel.search.network import NetworkScheduler
 from costmodel.tasks.functions import FUNCTIONS
 from tests.random_expressions import random_task
 from tests.support import H100, T4, emulated_target
@@ -114,6 +116,25 @@ def test_every_function_is_accurate_and_keeps_nan_and_infinity():
 def test_dependences_decide_how_far_a_task_fuses(task, kernels):
     task = costmodel.expression(task, {"X": (64, 64), "W": (64, 64)}) if "=" in task else costmodel.task(task)
     assert min(map(len, fusions(task))) == kernels
+
+
+def test_the_logarithm_of_a_subnormal_exponential_is_finite():
+    x = np.array([-np.inf, -1e30, -120, -95, -90, -87.4, -80.5, -79.5, 0, 88, np.nan], np.float32)
+    task = costmodel.expression("Y[i] = log(exp_subnormal(X[i]))", {"X": x.shape})
+    result = costmodel.tune(task, trials=0, device="cpu", model="analytic").kernel(x)
+    np.testing.assert_allclose(result, np.where(x < -104, -np.inf, x), rtol=1e-5)
+
+
+def test_without_winograd_a_nan_pixel_spoils_only_the_outputs_that_read_it(cpu):
+    task = costmodel.task("conv2d-b1-16x16x64-o64-f3s1-frozen", "float32")
+    x = np.ones(task.input_shapes["x"], np.float32)
+    w = np.ones(task.input_shapes["w"], np.float32)
+    x[0, 5, 5, 0] = np.nan
+    for winograd in (True, False, True):
+        scheduler = NetworkScheduler(InProcessRunner(cpu, None), "analytic", winograd=winograd)
+        assert (scheduler.choose({task: 1}, timed=False)[task].family == "winograd") == winograd
+    result = costmodel.tune(task, trials=0, device="cpu", model="analytic", winograd=False)
+    np.testing.assert_array_equal(result.kernel(x, w), task.reference(x, w))
 
 
 def test_a_chain_of_stencils_is_cut_before_it_explodes(collector, cpu):
