@@ -143,7 +143,7 @@ def _paths_at(location: Location) -> list[Path]:
     if path.is_dir() and not list_shards(path):
         inner_datasets = [child for child in sorted(path.iterdir()) if not is_hidden(child) and list_shards(child)]
         return inner_datasets or [path]
-    if path.is_file() and not _is_parquet(path):
+    if path.is_file() and not is_parquet(path):
         raise DatasetError(f"{path} is not a Parquet shard. {IMPORT_ADVICE}")
     if path.exists():
         return [path]
@@ -152,7 +152,7 @@ def _paths_at(location: Location) -> list[Path]:
     raise DatasetError(f"there is no dataset at {path}; the shipped ones are {', '.join(SHIPPED)}")
 
 
-def _is_parquet(path: Path) -> bool:
+def is_parquet(path: Path) -> bool:
     """Whether a file is meant to be Parquet. It may still be damaged."""
     if path.suffix == ".parquet":
         return True

@@ -13,14 +13,15 @@ from collectors.device import Device
 from collectors.errors import DatasetError
 from collectors.progress import Progress, silent
 from costmodel.data.groups import MAX_ROWS, load_groups, task_index
-from costmodel.data.programs import programs_by_task
+from costmodel.data.legality import is_legal, why_illegal
+from costmodel.data.programs import Programs, place_of, programs_by_task
 from costmodel.data.reading import Dataset
 from costmodel.data.replay import recorded_devices
 from costmodel.data.splits import Split, held_out_tasks, split_tasks
 from costmodel.models.interface import CostModel, Run, fit_model
 from costmodel.models.metrics import Scored, summarise
 from costmodel.models.novelty import checked_prediction, doubts
-from costmodel.models.registry import ModelLike, load_model, provenance_of
+from costmodel.models.registry import DEFAULT_MODEL, ModelLike, load_model, provenance_of
 
 
 def train(
@@ -132,15 +133,33 @@ def _tasks_to_score(index: pd.DataFrame, seen: set[str], test: Sequence[str] | N
 def predict_table(model: CostModel, table: pd.DataFrame, device: Device, progress: Progress = silent) -> pd.DataFrame:
     """Returns a table of programs with three more columns: each prediction, and the ends of its interval."""
     programs = programs_by_task(table, device)
+    _require_legal(table, programs, device, model)
     predicted_us = np.empty(len(table))
     low_us = np.empty(len(table))
     high_us = np.empty(len(table))
     for done, (task, (rows, schedules)) in enumerate(programs.items(), 1):
-        with np.errstate(all="ignore"):  # knobs that make no kernel may divide by zero, which is reported below
+        with np.errstate(all="ignore"):  # another tool's knobs may divide by zero, which is reported below
             predicted_us[rows] = checked_prediction(model, task, device, schedules)
         low_us[rows], high_us[rows] = model.interval(schedules, predicted_us[rows])
         progress("Predicting", done, len(programs))
     is_sound = np.isfinite(predicted_us) & (predicted_us > 0)
     if not is_sound.all():
-        raise DatasetError(f"row {np.argmin(is_sound)}: its knobs do not make a kernel")
+        raise DatasetError(f"{place_of(table, int(np.argmin(is_sound)))}: its knobs do not make a kernel")
     return table.assign(predicted_us=predicted_us, predicted_low_us=low_us, predicted_high_us=high_us)
+
+
+def _require_legal(table: pd.DataFrame, programs: Programs, device: Device, model: CostModel) -> None:
+    """Raises for knobs that make no kernel. Records of another known device get only a warning."""
+    specs = provenance_of(DEFAULT_MODEL, device.kind).devices | model.provenance.devices
+    others = [other for other in map(Device.from_json, specs.values()) if other.kind == device.kind]
+    faults = []
+    for task, (rows, schedules) in programs.items():
+        for position, schedule in zip(rows, schedules, strict=True):
+            if not is_legal(task, schedule, device):
+                if not any(is_legal(task, schedule, other) for other in others):
+                    raise DatasetError(f"{place_of(table, position)}: {why_illegal(task, schedule, device)}")
+                faults.append((position, task, schedule))
+    if faults:
+        position, task, schedule = faults[0]
+        example = f"{place_of(table, position)}: {why_illegal(task, schedule, device)}"
+        warnings.warn(f"{len(faults):,} programs exist only on other devices, as in {example}", stacklevel=3)

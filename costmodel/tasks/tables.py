@@ -62,7 +62,7 @@ def read_task_list(path: Path) -> list[ListedTask]:
 
 def _table(text: str, path: Path) -> tuple[list[str], list[Line]]:
     """The headings, and the lines under them. The separator is the one that gives the header the most columns."""
-    readings = [_lines(text, separator, path) for separator in SEPARATORS]
+    readings = [split_lines(text, separator, path) for separator in SEPARATORS]
     headers = [(line, lines) for lines in readings for line in lines[:MAX_TITLE_LINES] if line.is_header]
     if not headers:
         if any(_filled(line.cells) > 1 for lines in readings for line in lines):
@@ -79,7 +79,7 @@ def _filled(cells: list[str]) -> int:
     return len([cell for cell in cells if cell])
 
 
-def _lines(text: str, separator: str, path: Path) -> list[Line]:
+def split_lines(text: str, separator: str, path: Path) -> list[Line]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
         lines = [Line(reader.line_num, [cell.strip() for cell in row]) for row in reader]
@@ -101,14 +101,16 @@ def _listed(header: list[str], line: Line, place: str) -> ListedTask:
             raise TaskError(f"{place} names no task; only a linear one can be given by m, n and k alone")
         if TOTAL.fullmatch(label := next(filter(None, line.cells))):
             raise TaskError(f"{place} looks like a {label!r} row, not a layer; delete it or rename it")
-        name = "linear-" + "x".join(_size(cells.get(axis, ""), f"{place}, column {axis}") for axis in SIZE_HEADINGS)
+        name = "linear-" + "x".join(
+            whole_number(cells.get(axis, ""), f"{place}, column {axis}") for axis in SIZE_HEADINGS
+        )
     network = cells.get("network", "").lower()
     if "\ufffd" in network:
         raise TaskError(f"{place}: the network's name is not UTF-8 text; save the file as 'CSV UTF-8'")
     return ListedTask(name, network or None, cells.get("dtype") or None, place)
 
 
-def _size(cell: str, place: str) -> str:
+def whole_number(cell: str, place: str) -> str:
     """A cell's digits, without separators. Sizes are whole, so 1.024 can only be 1024; 1.000 could be either."""
     if re.fullmatch(r"[0-9]{1,3}[.,]000", cell):
         raise TaskError(f"{place}: {cell} could be {cell[:-4]} or {cell[:-4]}000; write it without a separator")

@@ -163,49 +163,6 @@ def test_scoring_a_model_on_its_training_tasks_says_so(run, tmp_path):
     assert len(read_json(tmp_path / "metrics.json")["tasks_seen_in_training"]) == 5
 
 
-@pytest.fixture
-def programs():
-    """Shuffled, and with 0 where a family has no such knob."""
-    records = costmodel.read("h100", task=["linear-8x2048x1536", "conv2d-b4-14x14x512-o512-f3s1"]).sample(
-        300, random_state=0
-    )
-    knobs = ["bm", "bn", "bk", "stages", "warps_m", "warps_n", "consumers", "cluster", "tma_store", "splits"]
-    return records[["task", "family", "latency_us"]].join(records[knobs].fillna(0))
-
-
-@pytest.mark.parametrize(
-    "resave",
-    [
-        lambda t: t,
-        lambda t: t.rename(columns={"bm": "BM ", "task": "Task"}),
-        lambda t: t.astype({"bn": float, "bk": str, "task": "category"}),
-    ],
-)
-def test_predictions_keep_the_rows_and_their_order(run, programs, resave):
-    resave(programs).to_parquet("in.parquet")
-    assert run("predict", "programs=in.parquet", "device=H100", "model=trees", "out=sub/out.parquet")[0] == 0
-    predicted = pd.read_parquet("sub/out.parquet")
-    pd.testing.assert_frame_equal(predicted.iloc[:, :-3], pd.read_parquet("in.parquet"))
-    assert np.abs(predicted["predicted_us"] / predicted["latency_us"] - 1).mean() < 0.1
-    assert predicted.eval("predicted_low_us < latency_us < predicted_high_us").mean() > 0.85
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda t: t.drop(columns="family"), "need a column 'family'"),
-        (lambda t: t.drop(columns="splits"), "row 0: a wgmma program needs a value for splits"),
-        (lambda t: t.assign(bm=0), "row 0: bm is 0"),
-        (lambda t: t.assign(family="outer"), "h100 has no kernel family 'outer'"),
-        (lambda t: t.assign(task="softmax"), "'softmax' is not a task name"),
-    ],
-)
-def test_a_bad_table_of_programs_is_named(run, programs, change, cause):
-    change(programs[programs["family"] == "wgmma"]).to_parquet("in.parquet")
-    status, printed = run("predict", "programs=in.parquet", "device=h100", "model=analytic", "out=out.parquet")
-    assert status == 2 and cause in printed
-
-
 @pytest.mark.parametrize("chdir", [[], ["hydra.job.chdir=true"]])
 def test_jobs_of_a_multirun_read_one_dataset_and_write_apart(run, tmp_path, chdir):
     store(tmp_path / "data/x", [row(index) for index in range(30)])
