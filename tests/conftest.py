@@ -1,5 +1,4 @@
-import ctypes
-import hashlib
+import json
 import os
 import shutil
 import subprocess
@@ -7,12 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from cuda.bindings import driver
 from hypothesis import HealthCheck, settings
 
-from collectors.builder import Builder
 from collectors.collector import Collector
-from collectors.files import cache_folder, write_text
 from collectors.targets import find_targets
+
+ROOT = Path(__file__).parents[1]
+EMULATED_GPU = ROOT / "tests/emulated_gpu"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -58,29 +59,52 @@ def gpu_collector():
 
 @pytest.fixture
 def emulation(monkeypatch):
-    """Replaces CuPy, here and in workers, with a stand-in that runs CUDA source on the host."""
-    folder, build = str(Path(__file__).parent / "emulated_gpu"), Builder.build
-    monkeypatch.setenv("PYTHONPATH", folder)
-    monkeypatch.syspath_prepend(folder)
+    """Replaces CuPy, the driver and NVML, here and in workers, with stand-ins that run CUDA source on the host.
 
-    def build_and_keep_sources(*arguments):
-        built = build(*arguments)
-        for source, binary in built.items():
-            assert hasattr(binary, "path"), binary.message
-            name = hashlib.sha256(Path(binary.path).read_bytes()).hexdigest()
-            write_text(cache_folder() / "emulated" / f"{name}.cu", source.text)
-        return built
-
-    monkeypatch.setattr(Builder, "build", build_and_keep_sources)
-    users = ["cupy", "costmodel.backends.cuda.caller", "costmodel.backends.cuda.memory"]
-    users += [f"collectors.cuda.{name}" for name in ("bench", "capture", "function", "launcher", "memory", "timer")]
-    real = {name: sys.modules.pop(name) for name in users if name in sys.modules}
+    Call it with fields of `emulated_machine.Machine` to change the machine.
+    """
+    monkeypatch.setenv("PYTHONPATH", str(EMULATED_GPU))
+    monkeypatch.syspath_prepend(EMULATED_GPU)
+    real_modules = _forget_gpu_modules()
     import cupy
+    import emulated_machine
+    from host_library import keep_sources
 
-    monkeypatch.setitem(vars(ctypes.cdll), "libcuda.so.1", cupy.LIBCUDA)
-    for name, encoder in cupy.ENCODERS.items():
-        monkeypatch.setattr(cupy.driver, name, encoder)
-    yield
-    for name in users:
-        sys.modules.pop(name, None)
-    sys.modules.update(real)
+    keep_sources(monkeypatch.setattr)
+    cupy.emulated.patch_driver(monkeypatch.setattr)
+    monkeypatch.setattr(driver, "cuInit", lambda flags: (driver.CUresult.CUDA_SUCCESS,))
+    monkeypatch.setattr(driver, "cuDeviceGet", lambda ordinal: (driver.CUresult.CUDA_SUCCESS, ordinal))
+    yield lambda **settings: monkeypatch.setenv(emulated_machine.VARIABLE, json.dumps(settings))
+    cupy.emulated.release_contexts()
+    _forget_gpu_modules()
+    sys.modules.update(real_modules)
+
+
+@pytest.fixture
+def cupy(emulation):
+    """The stand-in."""
+    return sys.modules["cupy"]
+
+
+def _forget_gpu_modules():
+    """Takes CuPy, NVML and those of our modules that hold CuPy out of `sys.modules`, and returns them."""
+    forgotten = {}
+    for name, module in list(sys.modules.items()):
+        package = name.partition(".")[0]
+        holds_cupy = package in ("collectors", "costmodel") and "cp" in vars(module)
+        if holds_cupy or package in ("cupy", "emulated_machine", "pynvml"):
+            forgotten[name] = sys.modules.pop(name)
+    return forgotten
+
+
+@pytest.fixture(scope="session")
+def mock_driver(tmp_path_factory, own_cache):
+    """The environment of a process whose libcuda.so.1 is mock_driver.c, and whose CuPy is the stand-in."""
+    folder = tmp_path_factory.mktemp("driver")
+    compiler = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run([*compiler, EMULATED_GPU / "mock_driver.c", "-ldl", "-o", folder / "libcuda.so.1"], check=True)
+    return {
+        **os.environ,
+        "LD_LIBRARY_PATH": os.pathsep.join([str(folder), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]),
+        "PYTHONPATH": os.pathsep.join(map(str, [EMULATED_GPU / "startup", EMULATED_GPU, ROOT])),
+    }

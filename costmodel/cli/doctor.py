@@ -4,14 +4,14 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
 from collectors import compilers
+from collectors.background import in_background
 from collectors.builder import Builder
 from collectors.collector import Collector
 from collectors.cuda import installation
@@ -58,7 +58,7 @@ class Report:
             self.skip(name, "no time is left")
             return False
         try:
-            self._print("ok", name, _in_background(check).result(self.remaining_s))
+            self._print("ok", name, in_background(check).result(self.remaining_s))
             return True
         except (TimeoutError, subprocess.TimeoutExpired):
             self.timed_out = True
@@ -191,17 +191,3 @@ def _check_kernel(collector: Collector) -> str:
         )
     doubt = f" ({', '.join(result.flags)}, so the time is in doubt)" if result.flags else ""
     return f"{kernel}, is right and was measured at {result.latency_us:.1f} µs{doubt}"
-
-
-def _in_background(check: Check) -> Future[str]:
-    """Not in an executor, which would wait for a check that hangs."""
-    future: Future[str] = Future()
-
-    def settle() -> None:
-        try:
-            future.set_result(check())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=settle, daemon=True).start()
-    return future

@@ -8,7 +8,7 @@ int dprintf(int, const char*, ...);
 float fabsf(float), sqrtf(float), expf(float), logf(float), sinf(float), cosf(float), tanhf(float), erff(float), powf(float, float);
 }
 
-#define __global__
+// __global__ is left as it is, because host_library.py finds the kernels by it.
 #define __device__
 #define __forceinline__ inline
 #define __grid_constant__
@@ -26,7 +26,7 @@ struct uint4 { unsigned x, y, z, w; };
 static Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace host {
-constexpr unsigned MOST_THREADS = 2048, STACK_BYTES = 1 << 16, SHARED_BYTES = 1 << 18, SHARED_BASE = 1024;
+constexpr unsigned MAX_THREADS = 2048, STACK_BYTES = 1 << 16, SHARED_BYTES = 1 << 18, SHARED_BASE = 1024;
 
 [[noreturn]] inline void fail(const char* cause) { dprintf(2, "emulated GPU: %s\n", cause), abort(); }
 
@@ -36,8 +36,8 @@ struct Warp { Barrier barrier; unsigned words[2][32][6]; };
 struct Block { alignas(1024) char shared[SHARED_BYTES]; Barrier named[16]; unsigned alive; };
 struct Thread { void* context[5]; unsigned rank, index, turn, groups, copying; bool started, done; Copy* copies; };
 
-static Thread threads[MOST_THREADS], *me;
-static Warp warps[MOST_THREADS / 32];
+static Thread threads[MAX_THREADS], *me;
+static Warp warps[MAX_THREADS / 32];
 static Block blocks[2];
 static Barrier cluster_barrier;
 static void* scheduler[5];
@@ -112,26 +112,31 @@ inline void run_cluster(unsigned first_block, char* stacks) {
   }
 }
 
+struct Shape { unsigned grid, block, cluster, shared_bytes; };
 template <size_t... I> struct Indices {};
+template <class... Parameters> Indices<__integer_pack(sizeof...(Parameters))...> indices(void (*)(Parameters...)) { return {}; }
+
+// Lists the size of each parameter, and returns their number.
+template <class... Parameters> int parameters(void (*)(Parameters...), long* bytes) {
+  ((*bytes++ = sizeof(Parameters)), ...);
+  return sizeof...(Parameters);
+}
+
+inline void run_grid(Shape shape) {
+  if (shape.grid % shape.cluster) fail("the grid is not made of whole clusters");
+  gridDim = {shape.grid, 1, 1}, blockDim = {shape.block, 1, 1}, cluster = shape.cluster, shared_bytes = shape.shared_bytes;
+  static char* stacks = (char*)mmap(0, (size_t)MAX_THREADS * STACK_BYTES, 3, 0x4022, -1, 0);
+  for (unsigned block = 0; block < shape.grid; block += cluster) run_cluster(block, stacks);
+}
+
 template <class... Parameters, size_t... I>
-int launch(void (*kernel)(Parameters...), const unsigned* sizes, void** values, long* bytes, long count, Indices<I...>) {
-  if (count != sizeof...(I) || ((bytes[I] != sizeof(Parameters)) || ...) || sizes[0] % cluster) return 1;
+void launch(void (*kernel)(Parameters...), Shape shape, void** values, Indices<I...>) {
   static void (*called)(Parameters...);
   static void** given;
   called = kernel, given = values, body = [] { called(read<Parameters>(given[I])...); };
-  gridDim = {sizes[0], 1, 1}, blockDim = {sizes[1], 1, 1}, shared_bytes = sizes[2];
-  static char* stacks = (char*)mmap(0, (size_t)MOST_THREADS * STACK_BYTES, 3, 0x4022, -1, 0);
-  for (unsigned block = 0; block < gridDim.x; block += cluster) run_cluster(block, stacks);
-  return 0;
+  run_grid(shape);
 }
-template <class... Parameters> Indices<__integer_pack(sizeof...(Parameters))...> indices(void (*)(Parameters...)) { return {}; }
 }  // namespace host
-
-#define EXPORT(name, blocks_in_cluster)                                                       \
-  extern "C" int launch_##name(const unsigned* sizes, void** values, long* bytes, long count) { \
-    host::cluster = blocks_in_cluster;                                                        \
-    return host::launch(name, sizes, values, bytes, count, host::indices(name));              \
-  }
 
 inline void __syncthreads() { host::meet(host::blocks[host::me->rank].named[0], host::blocks[host::me->rank].alive); }
 inline void __syncwarp() { host::exchange(0, 0); }

@@ -45,17 +45,13 @@ def test_any_order_of_passes_keeps_the_outputs(kind):
 
 
 def test_a_network_runs_on_the_emulated_gpu(emulation):
-    import cupy
-
+    emulation(eager=True)
     network = torch.nn.Sequential(torch.nn.Linear(16, 24), torch.nn.GELU(), torch.nn.LayerNorm(24)).half()
     traced, arguments = module_trace(network, torch.randn(5, 16).half())
     settings = CompileSettings(passes=["fuse_epilogues", "pack_weights"], model="analytic", compare=False)
     compiled = compile_trace(traced, CPU, settings, emulated_target(A100))
     assert [node.label for node in compiled.graph.nodes] == ["linear+elementwise", "norm"]
-    # The stand-in runs a launch only when its stream is waited for, and host tensors are freed at once.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cupy.Stream, "enqueue", lambda stream, work: work())
-        torch.testing.assert_close(compiled.execution(arguments)[0], traced.result[0], atol=2e-2, rtol=0)
+    torch.testing.assert_close(compiled.execution(arguments)[0], traced.result[0], atol=2e-2, rtol=0)
 
 
 def test_each_pass_does_its_work():

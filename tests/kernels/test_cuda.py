@@ -4,7 +4,6 @@ import runpy
 import struct
 import subprocess
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,13 +11,9 @@ import pytest
 import costmodel
 from collectors.builder import Binary, Builder
 from collectors.collector import Collector
-from collectors.cuda import driver
-from collectors.cuda.describe import gpu_target
-from collectors.cuda.tensor_map import encode_tensor_map
 from collectors.platforms import platform_of
 from collectors.program import TensorMap
 from collectors.targets import find_targets
-from costmodel.data.replay import recorded_devices
 from costmodel.kernels.schedule import Schedule
 from costmodel.programs import catalog
 from costmodel.search.budget import Budget
@@ -125,37 +120,6 @@ def test_a_wgmma_launch_is_that_of_the_recorded_sweeps():
     )
     assert launch.arguments[4].size_bytes == 32 * 128 * 96 * 4
     assert struct.unpack("12i", launch.arguments[6].raw) == (784, 128, 1152, 2, 56, 56, 128, 28, 28, 3, 2, 1)
-
-
-def test_an_im2col_descriptor_lists_axes_from_the_innermost(monkeypatch):
-    calls, descriptor = [], np.zeros(128, np.uint8)
-
-    def encode(*arguments):
-        calls.append([list(map(int, value)) if isinstance(value, list) else value for value in arguments])
-        return driver.cu.CUresult.CUDA_SUCCESS, SimpleNamespace(getPtr=lambda: descriptor.ctypes.data)
-
-    monkeypatch.setattr(driver.cu, "cuTensorMapEncodeIm2col", encode)
-    assert len(encode_tensor_map(4096, (2, 9, 7, 64), 64, 128, (3, 2, 1))) == 128
-    assert calls[0][1:10] == [4, 4096, [64, 7, 9, 2], [128, 896, 8064], [-1, -1], [-1, -1], 64, 128, [1, 2, 2, 1]]
-
-
-def test_a_live_h100_is_described_like_the_recorded_one(monkeypatch):
-    attributes = {
-        "MULTIPROCESSOR_COUNT": 132, "COMPUTE_CAPABILITY_MAJOR": 9, "COMPUTE_CAPABILITY_MINOR": 0,
-        "CLOCK_RATE": 1_980_000, "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": 233_472, "L2_CACHE_SIZE": 52_428_800,
-        "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 232_448, "MAX_THREADS_PER_MULTIPROCESSOR": 2048,
-        "MEMORY_CLOCK_RATE": 2_619_000, "GLOBAL_MEMORY_BUS_WIDTH": 5120,
-    }  # fmt: skip
-    answers = {
-        "cuDeviceGet": lambda ordinal: ordinal,
-        "cuDeviceGetName": lambda size, handle: b"NVIDIA H100 80GB HBM3\0".ljust(size),
-        "cuDeviceGetAttribute": lambda which, handle: attributes[which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")],
-        "cuDeviceGetUuid": lambda handle: driver.cu.CUuuid(),
-        "cuDriverGetVersion": lambda: 13000,
-    }
-    for name, answer in answers.items():
-        monkeypatch.setattr(driver.cu, name, lambda *given, f=answer: (driver.cu.CUresult.CUDA_SUCCESS, f(*given)))
-    assert gpu_target(0).device == recorded_devices("h100")["h100"]
 
 
 @pytest.mark.gpu

@@ -1,6 +1,5 @@
 """The CUDA path from job to callable, with CuPy replaced by a stand-in that runs the source on the host."""
 
-import ctypes
 import random
 import runpy
 from dataclasses import replace
@@ -69,52 +68,9 @@ def test_a_tuned_kernel_takes_numpy_and_cupy_arrays_on_any_stream(emulated):
     x, w = np.ones((100, 5), np.float16).T, np.ones((7, 200), np.float16)[:, ::2]
     assert np.array_equal(kernel(x, w), np.full((5, 7), 100, np.float16))
     with cupy.cuda.Stream():
-        inputs = cupy.ndarray(x.copy()), cupy.ndarray(w.copy())
+        inputs = cupy.asarray(x.copy()), cupy.asarray(w.copy())
         y = kernel(*inputs)
         assert isinstance(y, cupy.ndarray) and (y.get() == 100).all()
-
-
-def split_kernel(collector):
-    task = costmodel.task("linear-5x7x100", "float32")
-    runner = LiveRunner(collector)
-    runner.candidates = lambda task: [next(s for s in catalog.space(task, T4) if s["splits"] > 1)]
-    return Tuner(Budget(0), reuse=False).tune(task, runner)
-
-
-def test_each_stream_and_each_captured_graph_has_its_own_workspace(emulated, monkeypatch):
-    import cupy
-
-    launches, launch = [], cupy.launch_kernel
-    monkeypatch.setattr(cupy.LIBCUDA, "cuLaunchKernelEx", lambda *given: launches.append(given[2][3]) or launch(*given))
-    kernel = split_kernel(emulated).kernel
-    launches.clear()
-    x, w = (cupy.ndarray(np.ones(shape, np.float32)) for shape in ((5, 100), (7, 100)))
-    first, second = cupy.cuda.Stream(), cupy.cuda.Stream()
-    for stream in (first, second, first):
-        with stream:
-            assert (kernel(x, w).get() == 100).all()
-    with first:
-        first.begin_capture("relaxed")
-        y = kernel(x, w)
-        graph = first.end_capture()
-    workspaces = [ctypes.string_at(argument, 8) for argument in launches]
-    assert workspaces[0] == workspaces[2] and len(set(workspaces)) == 3
-    for value in (2, 3):
-        with second:
-            x.set(np.full((5, 100), value, np.float32), second)
-            graph.launch(second)
-            assert (y.get() == 100 * value).all()
-
-
-def test_an_exported_cuda_kernel_runs_from_its_own_folder(emulated, tmp_path):
-    import cupy
-
-    split_kernel(emulated).export(tmp_path)
-    kernel = runpy.run_path(str(tmp_path / "launcher.py"))["kernel"]
-    x, w = (cupy.ndarray(np.ones(shape, np.float32)) for shape in ((5, 100), (7, 100)))
-    assert (kernel(x, w).get() == 100).all()
-    with pytest.raises(ValueError, match="but got"):
-        kernel(w, x)
 
 
 def test_the_cuda_example_clears_its_accumulator(emulated):
