@@ -1,11 +1,14 @@
 """What a device is like, and where on this host to find it."""
 
 import json
+import os
 import re
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
+
+DEFAULT_LOCK_FOLDER = "/dev/shm"  # not the temporary folder, since schedulers give each job its own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +56,9 @@ class Target:
 
     @property
     def lock_path(self) -> Path:
-        # Not the temporary folder: schedulers give each job its own.
-        return Path("/dev/shm") / f"costmodel-{self.hardware}.lock"
+        """The file on which this host's jobs take turns. $COSTMODEL_LOCKS may name its folder."""
+        folder = Path(os.environ.get("COSTMODEL_LOCKS") or DEFAULT_LOCK_FOLDER)
+        return folder / f"costmodel-{self.hardware}.lock"
 
 
 def slug(text: str) -> str:

@@ -46,10 +46,13 @@ def command(*arguments, cwd=None, **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, **options)
 
 
+def programs(task, device, schedules=None):
+    return [catalog.program(task, schedule, device) for schedule in schedules or catalog.space(task, device)]
+
+
 def measure(collector, task, schedules=None):
     device = collector.target.device
-    programs = [catalog.program(task, schedule, device) for schedule in schedules or catalog.space(task, device)]
-    return list(collector.measure(catalog.check_data(task, device), programs))
+    return list(collector.measure(catalog.check_data(task, device), programs(task, device, schedules)))
 
 
 def wait_until(condition, seconds=60):

@@ -1,19 +1,24 @@
 """Really faulty kernels. Each costs its own result, and its neighbours get theirs."""
 
+import math
 import os
 import runpy
-import time
+import signal
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import costmodel
+from collectors.bench import MAX_REPLAYS
+from collectors.builder import Builder
+from collectors.child import Child
 from collectors.collector import Collector, Settings
+from collectors.compilers import Compiled
 from collectors.job import Job
 from costmodel.programs import catalog
 from costmodel.sampling import SampledTask
-from tests.support import ROOT, doubling, measure, processes_with
+from tests.support import ROOT, doubling, measure, processes_with, programs, wait_until
 
 PRELUDE = "#include <math.h>\n#include <stdio.h>\n#include <stdlib.h>\n#include <unistd.h>"
 FAULTS = {
@@ -44,6 +49,27 @@ def children():
     return processes_with(f"PPid:\t{os.getpid()}\n", "status")
 
 
+@pytest.fixture
+def hang(tmp_path, monkeypatch):
+    """C code that never returns. Any limit passes as soon as it is reached, and none before, however busy the host."""
+    marker = tmp_path / "hanging"
+    receive = Child.receive
+
+    def receive_until_a_hang(child, timeout_s):
+        assert timeout_s < math.inf
+        while True:
+            hanging = marker.exists()
+            try:
+                return receive(child, 0.02)
+            except TimeoutError:
+                if hanging:
+                    marker.unlink()
+                    raise
+
+    monkeypatch.setattr(Child, "receive", receive_until_a_hang)
+    return f'{{ fclose(fopen("{marker}", "w")); for (;;) {{}} }}'
+
+
 def test_each_fault_has_its_status_and_harms_no_neighbour(collector):
     task = doubling(["", *(body for body, _ in FAULTS.values())], prelude=PRELUDE)
     sound, *faulty = catalog.space(task, collector.target.device)
@@ -56,12 +82,10 @@ def test_each_fault_has_its_status_and_harms_no_neighbour(collector):
     assert "Segmentation fault" in results[0].message
 
 
-def test_damage_that_shows_later_is_not_blamed_on_the_victim(collector):
-    plant, suffer = 'setenv("DAMAGE", "1", 1);', 'if (getenv("DAMAGE")) %s;'
-    task = doubling(
-        [plant, suffer % "abort()", plant, suffer % "y[0] = 99", plant, suffer % "for (;;) {}"], prelude=PRELUDE
-    )
-    collector.settings = Settings(run_limit_s=0.5)
+def test_damage_that_shows_later_is_not_blamed_on_the_victim(collector, hang):
+    plant = 'setenv("DAMAGE", "1", 1);'
+    suffer = 'if (getenv("DAMAGE")) %s;'
+    task = doubling([plant, suffer % "abort()", plant, suffer % "y[0] = 99", plant, suffer % hang], prelude=PRELUDE)
     results = measure(collector, task)
     assert statuses(results) == ["ok"] * 6
     assert [result.message.split()[-1] for result in results[1::2]] == ["crashed", "wrong_result", "run_timeout"]
@@ -138,44 +162,54 @@ def test_an_atomic_sum_is_cleared_before_every_launch(cpu, tmp_path):
     assert costmodel.read(tmp_path)["clearing_timed"].tolist() == [False] * 4
 
 
-def test_a_hang_is_ended_and_leaves_no_process(cpu):
+def test_a_hang_is_ended_and_leaves_no_process(cpu, hang):
     before = children()
-    hangs = ["for (volatile int flag = 0; !flag;) {}", "static int calls; if (calls++ == 5) for (;;) {}"]
-    with Collector(cpu, Settings(run_limit_s=0.1)) as collector:
-        assert statuses(measure(collector, doubling(["", hangs[0], "", hangs[1], ""]))) == ["ok", "run_timeout"] * 2 + [
-            "ok"
-        ]
-    assert children() == before
+    task = doubling(["", hang, "", f"static int calls; if (calls++ == 5) {hang}", ""], prelude=PRELUDE)
+    with Collector(cpu) as collector:
+        assert statuses(measure(collector, task)) == ["ok", "run_timeout", "ok", "run_timeout", "ok"]
+    assert children() <= before
 
 
-def test_building_and_running_have_separate_limits(cpu, tmp_path, monkeypatch):
+def test_the_limits_end_a_compiler_and_a_program_that_hang(cpu, tmp_path, monkeypatch):
     compiler = tmp_path / "slow-cc"
-    compiler.write_text(
-        '#!/bin/sh\ngrep -qs "CASE 0" kernel.c && sleep 1.5\ngrep -qs "CASE 2" kernel.c && sleep 999\nexec cc "$@"\n'
-    )
+    compiler.write_text('#!/bin/sh\ngrep -qs "CASE 1" kernel.c && sleep 999\nexec cc "$@"\n')
     compiler.chmod(0o755)
     monkeypatch.setenv("CC", str(compiler))
-    task = doubling(["", "sleep(5);", "", "usleep(100000);"], prelude=PRELUDE)
-    with Collector(cpu, Settings(build_limit_s=4, run_limit_s=0.5)) as collector:
-        data = replace(catalog.check_data(task, cpu.device), launches=2)
-        results = list(
-            collector.measure(data, [catalog.program(task, s, cpu.device) for s in catalog.space(task, cpu.device)])
-        )
-    # The last takes longer than the limit over all its launches, but not in any one.
-    assert statuses(results) == ["ok", "run_timeout", "build_timeout", "ok"]
+    task = doubling(["pause();", ""], prelude=PRELUDE)
+    Builder().link(programs(task, cpu.device)[:1])
+    with Collector(cpu, Settings(build_limit_s=0.2, run_limit_s=0.2)) as collector:
+        assert statuses(measure(collector, task)) == ["run_timeout", "build_timeout"]
+
+
+def test_building_checking_and_timing_have_separate_limits(cpu, monkeypatch):
+    waits = []
+    receive = Child.receive
+
+    def recording_receive(child, timeout_s):
+        waits.append((timeout_s, receive(child, timeout_s)))
+        return waits[-1][1]
+
+    task = doubling(["usleep(1000);"], prelude=PRELUDE)
+    data = catalog.check_data(task, cpu.device)
+    with Collector(cpu, Settings(build_limit_s=700, run_limit_s=300)) as collector:
+        monkeypatch.setattr(Child, "receive", recording_receive)
+        assert statuses(collector.measure(data, programs(task, cpu.device))) == ["ok"]
+    assert [limit_s for limit_s, answer in waits if isinstance(answer, Compiled)] == [700]
+    (check_limit_s, checked_s), (timing_limit_s, _) = waits[-2:]
+    assert check_limit_s == pytest.approx(300, abs=0.01)
+    # The run limit is for one launch, so a slow program gets time for all of its timed ones.
+    assert checked_s >= 1e-3 and timing_limit_s > 300 + checked_s * data.launches * MAX_REPLAYS
 
 
 def test_a_killed_idle_worker_costs_nothing(collector):
-    before, task = children(), doubling([""])
-    data, program = (
-        catalog.check_data(task, collector.target.device),
-        catalog.program(task, catalog.space(task, collector.target.device)[0], collector.target.device),
-    )
+    before = children()
+    task = doubling([""])
+    data = catalog.check_data(task, collector.target.device)
     for _ in range(2):
-        assert statuses(collector.measure(data, [program])) == ["ok"]
+        assert statuses(collector.measure(data, programs(task, collector.target.device))) == ["ok"]
         (worker,) = children() - before
-        os.kill(int(worker), 9)
-        time.sleep(0.05)
+        os.kill(int(worker), signal.SIGKILL)
+        wait_until(lambda worker=worker: worker in processes_with("State:\tZ", "status"))
 
 
 def test_a_task_too_large_for_memory_is_refused_before_anything_runs(cpu):

@@ -1,5 +1,4 @@
-import subprocess
-import sys
+import fcntl
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -9,16 +8,21 @@ import numpy as np
 import pynvml
 import pytest
 
+from collectors.background import in_background
 from collectors.bench import Probe, Replay, measure, time_replays
 from collectors.builder import Builder
 from collectors.check_data import Buffer, CheckData
 from collectors.collector import Collector
 from collectors.cpu.bench import CpuBench
 from collectors.cuda.nvml import ClockReader
+from collectors.files import locked
 from collectors.measurement import CacheMode, Clocks, Measurement, Status, pooled
 from collectors.platforms import platform_of
+from collectors.targets import find_targets
 from costmodel.programs import catalog
 from tests import support
+
+PRELUDE = "".join(f"#include <{name}.h>\n" for name in ("fcntl", "stdio", "stdlib", "sys/file", "sys/mman", "unistd"))
 
 
 def scripted(times, probes=(), clocks=None):
@@ -90,29 +94,30 @@ def test_pooling_prefers_failures_then_sound_timings():
     assert pooled([sound, Measurement(status=Status.CRASHED)]).status == "crashed"
 
 
-def test_a_stopped_process_does_not_count_as_the_kernels_time(collector):
-    # The worker is really stopped for 0.3 s in each of its first two replays, which would decide a median of three.
-    stop = """static int calls; calls++;
-      if (calls == 2 || calls == 10) {
+def test_a_stopped_process_does_not_count_as_the_kernels_time():
+    # The worker is really stopped, once in each replay of eight launches.
+    stop = """static int calls;
+      if (calls++ % 8 == 1) {
         char line[99];
-        sprintf(line, "kill -STOP %d; sleep 0.3; kill -CONT %d", getpid(), getpid());
+        sprintf(line, "kill -STOP %d; sleep 0.05; kill -CONT %d", getpid(), getpid());
         if (system(line)) abort(); }"""
-    (result,) = support.measure(
-        collector, support.doubling([stop], prelude="#include <stdio.h>\n#include <stdlib.h>\n#include <unistd.h>")
-    )
-    assert max(result.runs_us) < 300_000 / 8
+    task = support.doubling([stop], prelude=PRELUDE)
+    with Collector(find_targets("cpu:1")[0]) as collector:
+        data = replace(catalog.check_data(task, collector.target.device), launches=8)
+        (result,) = collector.measure(data, support.programs(task, collector.target.device))
+    assert (result.status, result.flags) == ("ok", ("stalled",))
 
 
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="needs the scheduler's statistics")
-def test_a_rival_for_every_core_gets_the_row_flagged(collector, cpu):
-    task = support.doubling(["for (volatile int i = 0; i < 3000000; i++) {}"])
-    rivals = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3 * cpu.device.units)]
-    try:
-        (result,) = support.measure(collector, task)
-    finally:
-        for rival in rivals:
-            rival.kill()
-            rival.wait()
+def test_a_rival_for_the_core_gets_the_row_flagged(collector):
+    # The rival inherits the one core that the worker's main thread is bound to, and each launch makes way for it.
+    rival = """static volatile long* beats;
+      if (!beats) {
+        beats = mmap(0, sizeof *beats, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        if (!fork()) for (;;) ++*beats;
+      }
+      for (long seen = *beats; *beats == seen;) {}"""
+    (result,) = support.measure(collector, support.doubling([rival], prelude=PRELUDE))
     assert result.status == "ok" and "stalled" in result.flags
 
 
@@ -132,23 +137,33 @@ def test_only_cold_replays_empty_the_cache_and_change_tensors(cpu, cache, copies
     assert min(evicted) > cpu.device.l2_bytes if cache is CacheMode.COLD else evicted == [0] * 4
 
 
-def test_a_job_waits_while_another_holds_the_device(cpu):
-    holder = """import pathlib, sys, collectors.files
-with collectors.files.locked(pathlib.Path(sys.argv[1])): print(flush=True); input()"""
-    results = []
+@pytest.fixture
+def own_lock(tmp_path, monkeypatch):
+    monkeypatch.setenv("COSTMODEL_LOCKS", str(tmp_path))
 
-    def measure_one():
-        with Collector(cpu) as collector:
-            results.extend(support.measure(collector, support.doubling([""])))
 
-    with subprocess.Popen(
-        [sys.executable, "-c", holder, cpu.lock_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as other:
-        other.stdout.readline()
-        waiting = threading.Thread(target=measure_one)
-        waiting.start()
-        waiting.join(2)
-        held_back = not results
-        other.kill()
-    waiting.join()
-    assert held_back and results[0].status == "ok"
+def test_the_device_is_locked_whenever_a_program_runs(own_lock, collector):
+    try_lock = f"""int lock = open("{collector.target.lock_path}", O_RDWR);
+      if (lock < 0 || !flock(lock, LOCK_SH | LOCK_NB)) abort();
+      close(lock);"""
+    (result,) = support.measure(collector, support.doubling([try_lock], prelude=PRELUDE))
+    assert result.status == "ok"
+
+
+def test_a_job_waits_while_another_holds_the_device(own_lock, collector, monkeypatch):
+    refused = threading.Event()
+    flock = fcntl.flock
+
+    def noticing_flock(file, operation):
+        try:
+            flock(file, operation | fcntl.LOCK_NB)
+        except BlockingIOError:
+            refused.set()
+            flock(file, operation)
+
+    with locked(collector.target.lock_path):
+        monkeypatch.setattr(fcntl, "flock", noticing_flock)
+        measuring = in_background(lambda: support.measure(collector, support.doubling([""])))
+        support.wait_until(lambda: refused.is_set() or measuring.done())
+        assert not measuring.done()
+    assert measuring.result()[0].status == "ok"
