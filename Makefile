@@ -12,8 +12,12 @@ INSTALLED := .venv/installed-$(EXTRAS)
 
 install: $(INSTALLED)
 
+# The GPU's tests run last and in one process, since a GPU may admit only one.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2 --dist worksteal
+ifneq ($(CUDA_EXTRA),nvrtc)
+	$(BIN)/python -m pytest -m "gpu or hopper"
+endif
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -37,6 +37,8 @@ def pytest_runtest_setup(item):
 def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("COSTMODEL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        if "PYTEST_XDIST_WORKER" in os.environ:  # no test depends on a timing, so they need not take turns
+            patch.setenv("COSTMODEL_LOCKS", str(tmp_path_factory.mktemp("locks")))
         yield
 
 

@@ -133,6 +133,7 @@ def test_a_disk_that_refuses_a_shard_loses_nothing_written(tmp_path):
     assert command(*collect(tmp_path, "shards=12")).returncode == 0
     full = command(
         *collect(tmp_path, "shards=12", "programs=26"),
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # the limit would cut bytecode short too
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)),
     )
     assert full.returncode == 2 and "Traceback" not in full.stderr and "File too large" in full.stderr
