@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
+
 from collectors.builder import Executable
 from collectors.device import Target
 from costmodel.backends.registry import backend_of
@@ -41,7 +43,7 @@ class Kernel:
         except KeyError:
             signature = None
         if signature not in self._accepted:
-            self._accept(arrays)
+            arrays = self._accept(arrays)
         results = self._run(arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -69,14 +71,17 @@ class Kernel:
 
         return with_frozen_inputs
 
-    def _accept(self, arrays: Sequence[Any]) -> None:
+    def _accept(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        """Checks the arguments, and returns them with each number as an array."""
         if len(arrays) != len(self._given):
             names = ", ".join(parameter.name for parameter in self._given)
             raise TypeError(f"{self._name} takes {len(self._given)} arrays ({names}), but got {len(arrays)}")
+        arrays = tuple(map(_as_array, self._given, arrays))
         for parameter, array in zip(self._given, arrays, strict=True):
             self._check(parameter, array)
             SIGNATURES[type(array)] = CUPY_SIGNATURE if library_of(array) == "cupy" else SIGNATURE
         self._accepted.add(tuple(SIGNATURES[type(array)](array) for array in arrays))
+        return arrays
 
     def _check(self, parameter: Parameter, array: Any) -> None:
         name = parameter.name
@@ -102,3 +107,14 @@ class Kernel:
         if shape != parameter.shape:
             hint = "; its axes are in another order" if sorted(shape) == sorted(parameter.shape) else ""
             raise ValueError(f"{name} has shape {shape}, but {self._name} needs {parameter.shape}{hint}")
+
+
+def _as_array(parameter: Parameter, argument: Any) -> Any:
+    """An input without axes may be given as a NumPy scalar, or as a Python number if it is of floats."""
+    if parameter.written:
+        return argument
+    if isinstance(argument, np.generic):
+        return np.asarray(argument)
+    if isinstance(argument, int | float) and parameter.dtype.kind not in "iub":
+        return np.asarray(argument, parameter.dtype)
+    return argument
