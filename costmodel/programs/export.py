@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,22 @@ def export(saved: Path, out: Path) -> None:
     # A later `tune` may save other sources to this folder, and they would not fit these arguments.
     about["sha256"] = {name: hashlib.sha256(files[name]).hexdigest() for name in files if not name.endswith(".py")}
     write_text(out / KERNEL_FILE, json.dumps(about, indent=1) + "\n")
+
+
+def disable_unchecked_launcher(folder: Path, sources: Mapping[str, str]) -> None:
+    """Called before these sources, by file name, are written to the folder.
+
+    A launcher of the first release checks nothing, and would run them with its old arguments. It cannot without its
+    description.
+    """
+    try:
+        about = json.loads((folder / KERNEL_FILE).read_bytes())
+        names = {step["source"] for step in about["steps"]} & sources.keys()
+        changes = any((folder / name).read_text(encoding="utf-8") != sources[name] for name in names)
+    except (OSError, ValueError, LookupError, TypeError):
+        return  # no kernel was exported there
+    if changes and "sha256" not in about:
+        (folder / KERNEL_FILE).unlink()
 
 
 def _describe_argument(argument: Argument) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from costmodel.kernels.schedule import Schedule
 from costmodel.programs import catalog
 from costmodel.programs.callable import Kernel
 from costmodel.programs.errors import TuningError
-from costmodel.programs.export import FORMAT, RESULT_FILE, describe, export, source_files
+from costmodel.programs.export import FORMAT, RESULT_FILE, describe, disable_unchecked_launcher, export, source_files
 from costmodel.search.database import SearchRecord, trial_to_json
 from costmodel.search.loop import Trial
 from costmodel.search.runners import LiveRunner, Runner
@@ -99,8 +99,10 @@ class TuneResult:
         if self._program:
             summary["family_version"] = catalog.program_id(self.task, self.schedule).family_version
             summary |= describe(self._program, catalog.parameters(self.task))
-            for source, name in source_files(self._program).items():
-                write_text(Path(folder) / name, source.text)
+            sources = {name: source.text for source, name in source_files(self._program).items()}
+            disable_unchecked_launcher(Path(folder), sources)
+            for name, text in sources.items():
+                write_text(Path(folder) / name, text)
         write_text(Path(folder) / RESULT_FILE, json.dumps(summary, indent=1) + "\n")
 
     def export(self, folder: Path | str) -> None:

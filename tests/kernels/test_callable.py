@@ -1,3 +1,5 @@
+import runpy
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 import torch
 
 import costmodel
+from tests.support import ROOT
 
 X, W = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((37, 101), (53, 101)))
 
@@ -66,3 +69,41 @@ def test_calls_from_several_threads_keep_their_own_results(kernel):
 def test_a_wrong_argument_is_named(kernel, arrays, error, cause):
     with pytest.raises(error, match=cause):
         kernel(*arrays)
+
+
+@pytest.fixture(scope="module")
+def scaling():
+    task = costmodel.expression("Y[i] = X[i] * a", {"X": (3,), "a": ()})
+    return costmodel.tune(task, trials=0, device="cpu", model="analytic")
+
+
+@pytest.mark.parametrize("two", [np.float32(2), np.array(2, np.float32), torch.tensor(2.0), 2.0, 2], ids=repr)
+def test_a_scalar_input_may_be_a_number(scaling, two):
+    for scale in (two, two * 2):
+        assert scaling.kernel(np.ones(3, np.float32), scale).tolist() == [scale] * 3
+
+
+def test_a_number_of_another_dtype_or_for_a_vector_is_named(scaling):
+    with pytest.raises(TypeError, match="a has dtype float64"):
+        scaling.kernel(np.ones(3, np.float32), np.float64(2))
+    with pytest.raises(ValueError, match=r"X has shape \(\), but .* needs \(3,\)"):
+        scaling.kernel(1.0, 2.0)
+
+
+def launcher(folder):
+    return runpy.run_path(str(folder / "launcher.py"))["kernel"]
+
+
+def test_a_launcher_refuses_the_source_of_a_later_result(scaling, tmp_path):
+    scaling.export(tmp_path)
+    assert launcher(tmp_path)(np.ones(3, np.float32), np.float32(2)).tolist() == [2] * 3
+    costmodel.tune("linear-37x53x101", trials=0, device="cpu", model="analytic").save(tmp_path)
+    with pytest.raises(RuntimeError, match=r"kernel\.c has changed"):
+        launcher(tmp_path)(np.ones(3, np.float32), np.float32(2))
+
+
+def test_a_launcher_of_the_first_release_cannot_run_a_later_result(scaling, tmp_path):
+    shutil.copytree(ROOT / "tests/released/exported", tmp_path, dirs_exist_ok=True)
+    scaling.save(tmp_path)
+    with pytest.raises(FileNotFoundError, match=r"kernel\.json"):
+        launcher(tmp_path)()
