@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from costmodel.data.groups import Group
 from costmodel.models.validation import Intervals
+from costmodel.programs.catalog import learned_family
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,7 @@ class Provenance:
     def after(self, groups: Sequence[Group], seed: int, note: str, intervals: Intervals) -> "Provenance":
         """The provenance of a model that has been trained on these groups too."""
         sizes = {tuple(extents) for extents in self.sizes} | {group.task.extents for group in groups}
-        families = {schedule.family for group in groups for schedule in group.schedules}
+        families = {learned_family(group.task, schedule.family) for group in groups for schedule in group.schedules}
         return Provenance(
             id=uuid.uuid4().hex,
             tasks=sorted(set(self.tasks) | {group.task.name for group in groups}),

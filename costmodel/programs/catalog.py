@@ -116,7 +116,12 @@ def planned_families(task: Task, schedules: Sequence[Schedule]) -> set[str]:
     one_of_each = {(schedule.form, schedule.get("fusion")): schedule for schedule in schedules}.values()
     if isinstance(task, Operator):
         return {chain.leading_family(task, schedule) for schedule in one_of_each}
-    return {schedule.family for schedule in one_of_each}
+    return {learned_family(task, schedule.family) for schedule in one_of_each}
+
+
+def learned_family(task: Task, family: str) -> str:
+    """The name by which models know a family. A user's kernel is kept apart from a family of ours with its name."""
+    return f"custom {family}" if family in VERSIONS and not task.is_operator else family
 
 
 def plans(task: Task, schedules: Sequence[Schedule], device: Device) -> Iterator[tuple[str, np.ndarray, Plan]]:
@@ -129,4 +134,4 @@ def plans(task: Task, schedules: Sequence[Schedule], device: Device) -> Iterator
             for planned_family, members, plan in OperatorPrograms(task).plans(first, knobs, device):
                 yield planned_family, positions[members], plan
         else:
-            yield family, positions, knob_plan(knobs)
+            yield learned_family(task, family), positions, knob_plan(knobs)

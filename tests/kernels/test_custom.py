@@ -6,6 +6,7 @@ import pytest
 
 import costmodel
 from costmodel.programs import catalog
+from costmodel.search.ranking import ANALYTIC, choose_predictor
 from tests.support import H100, ROOT, measure
 
 TRANSPOSE = runpy.run_path(str(ROOT / "examples/transpose.py"))["transpose"]
@@ -36,6 +37,14 @@ def test_an_operand_is_updated_in_place_once_a_call():
     x = np.ones(6, np.int32)
     result.kernel(x[::2])
     assert x.tolist() == [2, 1, 2, 1, 2, 1]
+
+
+@pytest.mark.parametrize("name", ["rows", "nest", "winograd", "chain"])
+def test_models_do_not_take_a_users_kernel_for_the_family_of_its_name(cpu, name):
+    task = replace(TRANSPOSE, name=name).task(rows=10, columns=9)
+    space = catalog.space(task, cpu.device)
+    assert choose_predictor(task, cpu.device, None, space).model == ANALYTIC
+    assert f"family.{name}" not in costmodel.plan_features(task, cpu.device, space)
 
 
 def test_a_reference_that_changes_its_inputs_does_no_harm(collector):
