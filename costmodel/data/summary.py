@@ -10,6 +10,7 @@ from costmodel.data.groups import recorded_device
 from costmodel.data.reading import Dataset, scan, shards_of
 from costmodel.data.tally import Tally
 from costmodel.devices.log_names import platform_of
+from costmodel.programs.versions import may_be_current
 
 TASK_KEYS = ["device", "task", "dtype", "cache", "network", "status", "flags"]
 METHOD_KEYS = ["device", "family", "family_version", "timing", "cache", "sampling", "compiler", "driver", "origin"]
@@ -49,6 +50,8 @@ class Summary:
         for column, plural, keys in UNIFORM_COLUMNS:
             for owner, rows in self.methods.groupby(keys):
                 values = sorted(rows[column].dropna().unique())
+                if column == "family_version" and may_be_current(owner[-1], values):
+                    continue
                 if len(values) > 1:
                     notes.append(f"{' '.join(owner)} mixes {plural}: {'; '.join(map(str, values))}")
         return notes

@@ -1,6 +1,6 @@
 """The version that records store with an operator's program. It changes whenever that program's code does."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 from costmodel.backends.registry import FAMILIES
@@ -30,6 +30,13 @@ def code_version(task: Operator, schedules: Sequence[Schedule]) -> int:
     family = schedules[0].family
     version = _chain_version(task, schedules) if family == chain.NAME else FAMILIES[family].version
     return version + 1 if _has_long_sum(task, schedules) else version
+
+
+def may_be_current(family: str, versions: Collection[int]) -> bool:
+    """Whether today's programs of a family can have all these versions, so that a mix of them is no sign of age."""
+    if family == chain.NAME:
+        return min(versions, default=0) >= CHAIN_VERSION
+    return family in IS_CASCADED and set(versions) <= {FAMILIES[family].version, FAMILIES[family].version + 1}
 
 
 def _chain_version(task: Operator, schedules: Sequence[Schedule]) -> int:

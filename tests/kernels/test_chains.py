@@ -10,6 +10,7 @@ from collectors.check_data import Buffer, CheckData, dtype_of, relative_error
 from collectors.collector import Collector
 from costmodel.backends.registry import FAMILIES
 from costmodel.data.groups import load_groups
+from costmodel.data.summary import summarise
 from costmodel.kernels.lowering.fusion import fusions
 from costmodel.programs import catalog
 from tests.support import H100, emulated_target, row, store
@@ -80,6 +81,16 @@ def test_stale_chains_are_left_out_of_training(tmp_path):
     with pytest.warns(UserWarning, match="1 rows are of another version"):
         (group,) = load_groups(tmp_path)
     assert group.schedules == [current]
+
+
+def test_only_a_version_older_than_any_of_todays_is_noted(tmp_path):
+    task = costmodel.task(ATTENTION, "float16")
+    space = catalog.space(task, H100)
+    store(tmp_path, [row(space.index(schedule), task=ATTENTION) for schedule in best_of_each_fusion(task)])
+    store(tmp_path, [row(task="softmax-4x64"), row(task="softmax-4x40000")])
+    assert summarise(tmp_path).mixtures() == []
+    store(tmp_path, [row(task=ATTENTION, family_version=11)])
+    assert summarise(tmp_path).mixtures() == ["h100 chain mixes versions: 11; 12; 13"]
 
 
 def attention_with_rounding(q, k, v, scores_dtype):
