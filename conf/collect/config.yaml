@@ -10,6 +10,7 @@ module: null  # a Python file that sets MODULE to an nn.Module, and INPUTS to it
 tasks: null  # a CSV file with a column of task names
 kernel: null  # a Python file that sets TASKS to tasks of your own kernels
 dtype: null  # float16, bfloat16 or float32; by default float16 on a GPU and float32 on a CPU
+runtime: costmodel  # or pytorch, to time PyTorch's own kernels: those of the tasks, or else `programs` standard ones
 out: ???  # the dataset's folder
 programs: 256  # for each task, or all
 sampling: uniform  # uniform, exhaustive or model

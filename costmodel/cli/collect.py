@@ -7,6 +7,7 @@ from collectors.targets import find_targets
 from costmodel.cli.display import progress_bars
 from costmodel.cli.options import Options
 from costmodel.cli.selection import selected_tasks
+from costmodel.latency import RUNTIMES
 from costmodel.models.registry import load_model
 from costmodel.programs import catalog
 from costmodel.sampling import SAMPLINGS, SampledTask
@@ -14,17 +15,22 @@ from costmodel.tasks.operators import Task
 
 
 def run(options: Options) -> None:
-    listed = selected_tasks(options)
     out = options.path("out")
-    settings = options.settings()
     shards = options.whole("shards", 1)
     shard = options.whole("shard")
     if shard >= shards:
         raise UserError(f"shard is {shard}, but must be below shards, which is {shards}")
-    targets = _targets(options)
-    assignments = _assignments(options, listed, targets[0].device)[shard::shards]
-    with progress_bars() as progress:
-        report = Job(assignments, targets, out, settings, options.whole("repeats", 1), progress).run()
+    if options.choice("runtime", RUNTIMES) == "pytorch":
+        from costmodel.cli.collect_pytorch import collect  # it loads torch
+
+        report = collect(options, _targets(options)[0])
+    else:
+        listed = selected_tasks(options)
+        settings = options.settings()
+        targets = _targets(options)
+        assignments = _assignments(options, listed, targets[0].device)[shard::shards]
+        with progress_bars() as progress:
+            report = Job(assignments, targets, out, settings, options.whole("repeats", 1), progress).run()
     print(f"{out}: {describe(report)}")
     if report.skipped:
         reasons = "\n".join(f"{task}: {why}" for task, why in report.skipped.items())
