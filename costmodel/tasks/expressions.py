@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from costmodel.tasks.dtypes import dtype_name
-from costmodel.tasks.errors import TaskError
+from costmodel.tasks.errors import TaskError, shown
 from costmodel.tasks.formula import Call, Formula, Load, Reduce, Shape
 from costmodel.tasks.operators import Conv2d, Linear, Operator
 from costmodel.tasks.parser import parse
@@ -46,7 +46,7 @@ class Expression(Operator):
 
     @cached_property
     def definition(self) -> str:
-        """The arguments of `expression` that give this task, in JSON. Records store it."""
+        """The arguments of `stored_expression` that give this task, in JSON. Records store it."""
         frozen = [self.formula.inputs[position][0] for position in sorted(self.frozen)]
         return json.dumps({"text": text_of(self.formula), "shapes": self.formula.shapes, "frozen": frozen})
 
@@ -90,12 +90,20 @@ def expression(text: str, shapes: Mapping[str, Any], dtype: Any = None, *, froze
         >>> expression("Y[i,j] = relu(sum(X[i,k] * W[j,k]) + b[j])", shapes).output_shape
         (8, 32)
     """
-    formula = parse(text, shapes)
+    return _task_of(parse(text, shapes), dtype, frozen)
+
+
+def stored_expression(text: str, shapes: Mapping[str, Any], dtype: Any, frozen: Iterable[str]) -> Operator:
+    """The task whose `definition` had these fields."""
+    return _task_of(parse(text, shapes, stored=True), dtype, frozen)
+
+
+def _task_of(formula: Formula, dtype: Any, frozen: Iterable[str]) -> Operator:
     input_names = [name for name, _ in formula.inputs]
     frozen_names = [frozen] if isinstance(frozen, str) else list(frozen)
     for name in frozen_names:
         if name not in input_names:
-            raise TaskError(f"frozen has {name!r}, but the inputs are {', '.join(input_names)}")
+            raise TaskError(f"frozen has {shown(name)!r}, but the inputs are {shown(', '.join(input_names))}")
     return formula_task(formula, dtype_name(dtype), map(input_names.index, frozen_names))
 
 

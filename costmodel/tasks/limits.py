@@ -7,5 +7,6 @@ MAX_INPUTS = 64
 MAX_PADDING = 1024  # beyond the axis's own size
 MAX_NUMBER = 3.4028235e38  # the largest float32
 MAX_TEXT_CHARACTERS = 20_000
+MAX_STORED_CHARACTERS = 20 * MAX_TEXT_CHARACTERS  # records spell out each bracket, number and extent
 MAX_STATEMENTS = 64
 MAX_NESTING = 100

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from costmodel.tasks import library
 from costmodel.tasks.dtypes import dtype_name
 from costmodel.tasks.errors import TaskError
-from costmodel.tasks.expressions import PREFIX, Expression, expression
+from costmodel.tasks.expressions import PREFIX, Expression, stored_expression
 from costmodel.tasks.library import Definition, Window
 from costmodel.tasks.operators import Conv2d, Linear, Operator, require_size
 from costmodel.tasks.parser import parse
@@ -106,7 +106,7 @@ def recorded_expression(name: str, dtype: str | None, sizes: object) -> Operator
     if not name.startswith(PREFIX) or not isinstance(sizes, str):
         return None
     definition = json.loads(sizes)
-    return expression(dtype=dtype, **definition) if definition.keys() == {"text", "shapes", "frozen"} else None
+    return stored_expression(dtype=dtype, **definition) if definition.keys() == {"text", "shapes", "frozen"} else None
 
 
 def _match(name: str) -> re.Match[str] | None:

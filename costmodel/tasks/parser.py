@@ -5,16 +5,19 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from costmodel.tasks.errors import TaskError
+from costmodel.tasks.errors import TaskError, shown
 from costmodel.tasks.formula import Formula, Shape
-from costmodel.tasks.limits import MAX_AXES, MAX_INPUTS, MAX_SIZE, MAX_TENSOR_VALUES
+from costmodel.tasks.limits import MAX_AXES, MAX_INPUTS, MAX_SIZE, MAX_STORED_CHARACTERS, MAX_TENSOR_VALUES
 from costmodel.tasks.statement_reader import Context, read_statement, target_of
 from costmodel.tasks.syntax import SyntaxTree
 
 
-def parse(text: str, shapes: Mapping[str, Any]) -> Formula:
-    """The formula of some statements. `shapes` has each input's shape, and may give other tensors' and indices' too."""
-    tree = SyntaxTree(text)
+def parse(text: str, shapes: Mapping[str, Any], stored: bool = False) -> Formula:
+    """The formula of some statements. `shapes` has each input's shape, and may give other tensors' and indices' too.
+
+    A `stored` text is one that `text_of` wrote. It may be longer, and may lack the statements that read some inputs.
+    """
+    tree = SyntaxTree(text, MAX_STORED_CHARACTERS) if stored else SyntaxTree(text)
     if not isinstance(shapes, Mapping):
         raise TaskError(f"shapes maps each input's name to its shape, and cannot be a {type(shapes).__name__}")
     given = {name: _checked_shape(name, shape) for name, shape in shapes.items()}
@@ -28,9 +31,11 @@ def parse(text: str, shapes: Mapping[str, Any]) -> Formula:
         statements.append(statement)
 
     read = {name for statement in statements for name in statement.reads}
+    if stored:
+        read.update(given)
     for name in given:
         if name not in read and name not in targets and name not in tree.index_names:
-            raise TaskError(f"shapes has {str(name)[:40]!r}, which the expression does not use")
+            raise TaskError(f"shapes has {shown(name)!r}, which the expression does not use")
     inputs = tuple((name, shape) for name, shape in given.items() if name in read and name not in targets)
     if len(inputs) > MAX_INPUTS:
         raise TaskError(f"the expression has {len(inputs)} inputs, and the limit is {MAX_INPUTS}")
@@ -43,10 +48,10 @@ def _checked_shape(name: str, shape: Any) -> Shape:
         sizes = tuple(map(_size, shape if isinstance(shape, Iterable) else [shape]))
     except (TypeError, ValueError):
         raise TaskError(
-            f"the shape of {name} is {str(shape)[:80]}, but must be whole numbers from 1 to {MAX_SIZE:,}"
+            f"the shape of {shown(name)} is {shown(shape)}, but must be whole numbers from 1 to {MAX_SIZE:,}"
         ) from None
     if len(sizes) > MAX_AXES or math.prod(sizes) > MAX_TENSOR_VALUES:
-        raise TaskError(f"the shape of {name} is past the limits of {MAX_AXES} axes and 2^48 values")
+        raise TaskError(f"the shape of {shown(name)} is past the limits of {MAX_AXES} axes and 2^48 values")
     return sizes
 
 

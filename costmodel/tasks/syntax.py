@@ -5,7 +5,7 @@ import warnings
 from functools import cached_property
 from typing import Any
 
-from costmodel.tasks.errors import TaskError
+from costmodel.tasks.errors import TaskError, printable
 from costmodel.tasks.limits import MAX_NESTING, MAX_STATEMENTS, MAX_TEXT_CHARACTERS
 
 CONTEXT_CHARACTERS = 60  # of the line that an error shows, on each side of the fault
@@ -13,11 +13,11 @@ TOO_DEEP = f"the limit of nesting is {MAX_NESTING} levels; split the statement"
 
 
 class SyntaxTree:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, max_characters: int = MAX_TEXT_CHARACTERS) -> None:
         if not isinstance(text, str):
             raise TaskError(f"an expression is text, not a {type(text).__name__}")
-        if len(text) > MAX_TEXT_CHARACTERS:
-            raise TaskError(f"the expression has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}")
+        if len(text) > max_characters:
+            raise TaskError(f"the expression has {len(text):,} characters, and the limit is {max_characters:,}")
         self._lines = text.splitlines() or [""]
         self.statements = self._parse()
         if not self.statements:
@@ -58,7 +58,7 @@ class SyntaxTree:
         left = max(0, start - CONTEXT_CHARACTERS)
         shown = "".join(letter if letter.isprintable() else "?" for letter in code[left : start + CONTEXT_CHARACTERS])
         marks = " " * (start - left) + "^" * min(max(1, end - start), CONTEXT_CHARACTERS)
-        return TaskError(f"line {line_number}, column {column}: {cause}\n    {shown}\n    {marks}")
+        return TaskError(f"line {line_number}, column {column}: {printable(cause)}\n    {shown}\n    {marks}")
 
     def _parse(self) -> list[ast.stmt]:
         try:

@@ -129,3 +129,28 @@ def test_an_error_points_at_its_place(text, column, cause):
 def test_bad_sizes_are_refused(text, shapes, cause):
     with pytest.raises(costmodel.TaskError, match=cause):
         costmodel.expression(text, shapes)
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes"),
+    [
+        ("unused[i] = A[i]; Y[i] = B[i]", {"A": (3,), "B": (4,)}),
+        ("; ".join(f"T{n + 1}[i] = T{n}[i]" + "+1" * 90 for n in range(60)), {"T0": (3,)}),
+    ],
+    ids=["an input that the output does not need", "too long once it is spelt out"],
+)
+def test_the_stored_definition_of_any_task_reads_back(text, shapes):
+    task = costmodel.expression(text, shapes, "float32")
+    assert recorded_expression(task.name, "float32", task.recorded_sizes) == task
+
+
+@pytest.mark.parametrize("name", ["x" * 3000, "\ud800\0"], ids=["long", "unprintable"])
+def test_a_message_shows_only_the_start_of_a_name(name):
+    for text, shapes, frozen in [
+        (f"Y[i] = {name}[i]", {}, []),
+        ("Y[i] = X[i]", {name: "8x8"}, []),
+        ("Y[i] = X[i]", {"X": 3}, [name]),
+    ]:
+        with pytest.raises(costmodel.TaskError) as refusal:
+            costmodel.expression(text, shapes, frozen=frozen)
+        assert len(str(refusal.value).encode()) < 300
