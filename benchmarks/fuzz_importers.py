@@ -8,31 +8,23 @@ import argparse
 import bz2
 import gzip
 import io
-import itertools
 import json
 import lzma
 import random
-import resource
 import shutil
-import signal
-import sys
 import tarfile
 import tempfile
-import time
-import traceback
-import warnings
 import zipfile
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from fuzzing import Failure, Input, add_fuzz_options, check_messages, fuzz
 
 import costmodel
 from collectors.errors import DatasetError
-from costmodel.cli.display import progress_bars
 from costmodel.data.groups import load_groups
 from costmodel.data.logs.importer import import_logs
 from costmodel.data.summary import summarise
@@ -40,10 +32,6 @@ from costmodel.data.t4_export import export_t4
 from costmodel.data.validation import validate
 
 SAMPLES = Path(__file__).parents[1] / "tests/data/released/logs"
-MAX_CPU_S = 20  # for one input
-MAX_RESIDENT_BYTES = 1 << 30
-MAX_ADDRESS_SPACE_BYTES = 8 << 30  # a backstop; threads reserve much that they never use
-MAX_MESSAGE_CHARACTERS = 1000
 ODD_VALUES = [
     *(None, True, 0, -1, 2**31, 2**63, 10**400, 1e-60, 1e39, 1e308, float("nan"), float("inf")),
     *("", " ", "1", "nan", "a\ud800", "\0", "显卡", "../x", "[", "[1e999]", "linear-8x8x8", "expr-1", "x" * 5000),
@@ -51,10 +39,6 @@ ODD_VALUES = [
     *([], {}, [[]], [None], ["a", "a"], [{}], {"": {}}, {"task": [1, "a"]}, list(range(300))),
 ]
 ODD_BYTES = [b"\0", b"\xff", b"\n", b"\r", b'"', b"\\", b",", b"{", b"}", b"[" * 3000, b"]", b"-nan", b"9" * 5000]
-
-
-class Failure(Exception):
-    """An input got neither a sound result nor a short message."""
 
 
 def mutated_value(value: Any, rng: random.Random) -> Any:
@@ -111,8 +95,7 @@ def as_zip(data: bytes, name: str, method: int) -> bytes:
     return packed.getvalue()
 
 
-def random_input(samples: list[Path], rng: random.Random) -> tuple[str, bytes]:
-    """Returns a file's name and content."""
+def random_input(samples: list[Path], rng: random.Random) -> Input:
     sample = rng.choice(samples)
     name = sample.name
     data = rng.choice([mutated_json, mutated_json, mutated_json, mutated_bytes])(sample.read_bytes(), rng)
@@ -133,7 +116,7 @@ def random_input(samples: list[Path], rng: random.Random) -> tuple[str, bytes]:
         data = packers[suffix](data)
         if rng.random() < 0.5:
             data = mutated_bytes(data, rng)
-    return name, data
+    return Input(name, data)
 
 
 def check(source: Path, scratch: Path) -> str:
@@ -159,75 +142,22 @@ def check(source: Path, scratch: Path) -> str:
     return "imported"
 
 
-def check_messages(messages: list[str]) -> None:
-    for message in messages:
-        if len(message.encode()) > MAX_MESSAGE_CHARACTERS:
-            raise Failure("a message is too long")
-
-
-def check_within_caps(name: str, data: bytes) -> str:
+def check_in_new_folder(given: Input) -> str:
     with tempfile.TemporaryDirectory() as scratch:
-        source = Path(scratch, "logs", name)
+        source = Path(scratch, "logs", given.name)
         source.parent.mkdir()
-        source.write_bytes(data)
+        source.write_bytes(given.data)
         shutil.copy(SAMPLES / "first/database_workload.json", source.with_name("workloads.json"))
-        peak_before = peak_resident_bytes()
-        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)
-        try:
-            outcome = check(source, Path(scratch))
-        finally:
-            signal.setitimer(signal.ITIMER_PROF, 0)
-    if peak_resident_bytes() > max(peak_before, MAX_RESIDENT_BYTES):
-        raise Failure("it took too much memory")
-    return outcome
-
-
-def peak_resident_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-
-
-def out_of_time(*_: object) -> None:
-    raise Failure("it took too long")
+        return check(source, Path(scratch))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("samples", type=Path, nargs="*", help="small, whole, plain logs to mutate besides our own")
-    parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("runs/fuzz-importers"))
-    arguments = parser.parse_args()
-    samples = [*sorted(filter(Path.is_file, SAMPLES.rglob("*"))), *arguments.samples]
-    resource.setrlimit(resource.RLIMIT_AS, (MAX_ADDRESS_SPACE_BYTES, MAX_ADDRESS_SPACE_BYTES))
-    signal.signal(signal.SIGPROF, out_of_time)
-    warnings.simplefilter("ignore")
-
-    outcomes: Counter[str] = Counter()
-    failed_places = set()
-    seconds = round(60 * arguments.minutes)
-    start_s = time.monotonic()
-    with progress_bars() as progress:
-        for number in itertools.count():
-            elapsed_s = time.monotonic() - start_s
-            if elapsed_s > seconds:
-                break
-            progress("Fuzzing", int(elapsed_s), seconds)
-            name, data = random_input(samples, random.Random(f"{arguments.seed}-{number}"))
-            try:
-                outcomes[check_within_caps(name, data)] += 1
-            except Exception as error:
-                outcomes["failed"] += 1
-                frames = traceback.extract_tb(error.__traceback__)
-                place = tuple((frame.filename, frame.lineno) for frame in frames)
-                if place not in failed_places:  # one example of each is enough
-                    failed_places.add(place)
-                    arguments.out.mkdir(parents=True, exist_ok=True)
-                    saved = arguments.out / f"{arguments.seed}-{number}-{name}"
-                    saved.write_bytes(data)
-                    print(f"{saved} failed:\n{traceback.format_exc()}", flush=True)
-    counts = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common())
-    print(f"{outcomes.total():,} inputs: {counts}. At most {peak_resident_bytes() >> 20} MiB were resident")
-    sys.exit(1 if outcomes["failed"] else 0)
+    add_fuzz_options(parser, out="runs/fuzz-importers")
+    options = parser.parse_args()
+    samples = [*sorted(filter(Path.is_file, SAMPLES.rglob("*"))), *options.samples]
+    fuzz(options, partial(random_input, samples), check_in_new_folder)
 
 
 if __name__ == "__main__":
