@@ -1,42 +1,52 @@
 """Real architectures with random weights, from torchvision and transformers (install both first)."""
 
 from functools import partial
+from typing import Any
 
 import torch
+
+Network = tuple[torch.nn.Module, torch.Tensor]  # with an example of its input
 
 
 class Detector(torch.nn.Module):
     """SSD up to its raw boxes and scores. What follows depends on the data, and with random weights means nothing."""
 
-    def __init__(self, ssd):
+    def __init__(self, ssd: Any) -> None:
         super().__init__()
-        self.backbone, self.head = ssd.backbone, ssd.head
+        self.backbone = ssd.backbone
+        self.head = ssd.head
 
-    def forward(self, images):
+    def forward(self, images: torch.Tensor) -> Any:
         return self.head(list(self.backbone(images).values()))
 
 
-def vision(name, side=224, batch=1, **options):
+def vision(name: str, side: int = 224, batch: int = 1, **options: Any) -> Network:
     import torchvision
 
     return torchvision.models.get_model(name, weights=None, **options), torch.randn(batch, 3, side, side)
 
 
-def detector(name, side):
+def detector(name: str, side: int) -> Network:
     model, images = vision(name, side, weights_backbone=None)
     return Detector(model), images
 
 
-def language(name, tokens=128, **sizes):
+def language(name: str, tokens: int = 128, **sizes: Any) -> Network:
     import transformers
 
     config = getattr(transformers, f"{name}Config")(use_cache=False, **sizes)
     return getattr(transformers, f"{name}Model")(config), torch.randint(2, 1000, (1, tokens))
 
 
-def sized(width, hidden, layers, heads, **others):
-    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-    return {**dict(zip(names, (width, hidden, layers, heads), strict=True)), "vocab_size": 4096, **others}
+def sized(width: int, hidden: int, layers: int, heads: int, **others: Any) -> dict[str, Any]:
+    return {
+        "hidden_size": width,
+        "intermediate_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "vocab_size": 4096,
+        **others,
+    }
 
 
 TEST = {
@@ -62,7 +72,7 @@ TRAINING = {
 }
 
 
-def build(name):
+def build(name: str) -> Network:
     """Batch norms get statistics from one pass, or activations would grow or vanish with depth."""
     torch.manual_seed(0)
     model, example = {**TEST, **TRAINING}[name]()

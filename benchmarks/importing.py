@@ -19,9 +19,10 @@ def main() -> None:
     with progress_bars() as progress:
         for source in parser.parse_args().sources:
             with tempfile.TemporaryDirectory() as out:
-                start = time.perf_counter()
+                start_s = time.perf_counter()
                 report = import_logs(source, Path(out), progress=progress)
-                seconds, outcomes = time.perf_counter() - start, summarise(out).outcomes
+                seconds = time.perf_counter() - start_s
+                outcomes = summarise(out).outcomes
             rows.append(
                 {
                     "source": "/".join(source.parts[-2:]),

@@ -27,9 +27,10 @@ LATE_SHARE = 0.2
 
 def kill_once(command: list[str], out: Path, moments: random.Random) -> float | None:
     """For a late kill, returns the seconds of work that no shard holds."""
-    late, before = moments.random() < LATE_SHARE, len(list_shards(out))
+    late = moments.random() < LATE_SHARE
+    shards_before = len(list_shards(out))
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        while late and len(list_shards(out)) == before and process.poll() is None:
+        while late and len(list_shards(out)) == shards_before and process.poll() is None:
             time.sleep(0.1)
         time.sleep(moments.uniform(0, LATE_S if late else EARLY_S))
         assert process.poll() is None, "the job ended by itself"
@@ -41,8 +42,13 @@ def kill_once(command: list[str], out: Path, moments: random.Random) -> float | 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
-    kills, moments, device = parser.parse_args().kills, random.Random(0), find_targets()[0].device
-    tasks, losses_s, rows, expected = [], [], 0, 0
+    kills = parser.parse_args().kills
+    moments = random.Random(0)
+    device = find_targets()[0].device
+    tasks = []
+    losses_s = []
+    rows = 0
+    expected = 0  # rows, once all the tasks are done
     with tempfile.TemporaryDirectory() as folder, progress_bars() as progress:
         out = Path(folder)
         for kill in range(kills):
@@ -58,10 +64,12 @@ def main() -> None:
             rows = len(records)
             progress("Kills", kill + 1, kills)
         subprocess.run(command, check=True)
-        findings, statuses = validate(out), pd.read_parquet(out, columns=["status"])["status"]
+        findings = validate(out)
+        statuses = pd.read_parquet(out, columns=["status"])["status"]
     assert not findings.faults and findings.rows == expected and set(statuses) == {"ok"}, findings
     print(f"{kills} kills, and the folder opened after each. In the end: all {expected:,} rows, and no duplicates.")
-    print(f"The {len(losses_s)} kills that came after a job's first shard lost at most {max(losses_s):.1f} s of work.")
+    if losses_s:
+        print(f"The {len(losses_s)} kills after a job's first shard lost at most {max(losses_s):.1f} s of work.")
 
 
 if __name__ == "__main__":

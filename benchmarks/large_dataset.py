@@ -16,23 +16,27 @@ from costmodel.cli.display import progress_bars
 from costmodel.data.reading import scan
 
 TEMPLATE_TASK = "conv2d-b1-14x14x256-o256-f3s1"
+RUNS = 3  # raw timings of each row
+NETWORKS = 100
+TRAINING_ROWS = 200_000
+READ_ONE_TASK = "import sys, costmodel; assert len(costmodel.read(sys.argv[1], task=sys.argv[2]))"
 
 
 def generate(folder: Path, rows: int, tasks_per_shard: int) -> int:
     """Copies of one recorded task's rows, under other task names and with random times."""
-    template, random = pa.concat_tables(scan("h100", tasks=[TEMPLATE_TASK])), np.random.default_rng(0)
+    template = pa.concat_tables(scan("h100", tasks=[TEMPLATE_TASK]))
+    random = np.random.default_rng(0)
     count = -(-rows // len(template))
 
     def task_rows(index: int) -> pa.Table:
-        runs = np.sort(random.lognormal(3, 1, (len(template), 1)) * random.uniform(1, 1.02, (len(template), 3))).astype(
-            np.float32
-        )
+        typical_us = random.lognormal(3, 1, (len(template), 1))
+        runs = np.sort(typical_us * random.uniform(1, 1.02, (len(template), RUNS))).astype(np.float32)
         columns = {
             "task": pa.repeat(task_name(index), len(template)),
-            "network": pa.repeat(f"network-{index % 100}", len(template)),
+            "network": pa.repeat(f"network-{index % NETWORKS}", len(template)),
             "origin": pa.repeat("generated", len(template)),
-            "latency_us": pa.array(runs[:, 1]),
-            "runs_us": pa.FixedSizeListArray.from_arrays(runs.ravel(), 3).cast(template["runs_us"].type),
+            "latency_us": pa.array(runs[:, RUNS // 2]),
+            "runs_us": pa.FixedSizeListArray.from_arrays(runs.ravel(), RUNS).cast(template["runs_us"].type),
         }
         return pa.table([columns.get(name, template[name]) for name in template.column_names], template.schema)
 
@@ -70,24 +74,12 @@ def main() -> None:
         sizes = [shard.stat().st_size for shard in data.iterdir()]
         print(f"{rows:,} rows in {len(sizes):,} shards, {sum(sizes) / 1e9:.2f} GB", flush=True)
         report("summary", "-m", "costmodel", "dataset", "summary", f"dataset={data}")
-        report(
-            "one task",
-            "-c",
-            "import sys, costmodel; assert len(costmodel.read(sys.argv[1], task=sys.argv[2]))",
-            str(data),
-            task_name(7),
-        )
+        report("one task", "-c", READ_ONE_TASK, str(data), task_name(7))
         if not options.readers_only:
             report("validate", "-m", "costmodel", "dataset", "validate", f"dataset={data}")
-            train = [
-                "train",
-                f"dataset={data}",
-                "model=mlp",
-                "model.epochs=1",
-                "max_rows=200000",
-                f"out={folder}/model",
-            ]
-            report("train, max_rows=200000", "-m", "costmodel", *train)
+            limit = f"max_rows={TRAINING_ROWS}"
+            training = [f"dataset={data}", "model=mlp", "model.epochs=1", limit, f"out={folder}/model"]
+            report(f"train, {limit}", "-m", "costmodel", "train", *training)
 
 
 if __name__ == "__main__":

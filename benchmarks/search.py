@@ -1,6 +1,7 @@
 """Every strategy, replayed on the H100's test networks: the best time so far against the trials."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from costmodel.cli.display import progress_bars, show_table
-from costmodel.data.groups import load_groups, task_index
+from costmodel.data.groups import Group, load_groups, task_index
 from costmodel.data.replay import ReplayRunner
 from costmodel.data.splits import split_tasks
 from costmodel.models.experiments import train
@@ -18,11 +19,18 @@ from costmodel.search.budget import Budget
 from costmodel.search.config import SearchConfig
 from costmodel.search.loop import TaskSearch, run_search
 from costmodel.search.strategies.knobs import KnobSearch
+from costmodel.tasks.operators import Task
 
-TRIALS, SHOWN = 32, (1, 5, 16, 32)
+TRIALS = 32
+SHORT_TRIALS = 5
+SHOWN_TRIALS = (1, SHORT_TRIALS, 16, TRIALS)
+SHARED_STRATEGIES = ("guided, analytic", "guided, transformer")
+SHARED_TRIALS = (2, 4, 8)  # for each task, where a network's tasks share a budget
+
+Strategy = SearchConfig | None  # None is the search over knobs, which has no model
 
 
-def methods(model: Path) -> dict[str, SearchConfig | None]:
+def strategies(model: Path) -> dict[str, Strategy]:
     return {
         "guided, transformer": SearchConfig(model=model),
         "guided, transformer, analytic draft": SearchConfig(model=model, draft="analytic"),
@@ -37,61 +45,84 @@ def methods(model: Path) -> dict[str, SearchConfig | None]:
     }
 
 
-def pursuit(method: SearchConfig | None, task, runner: ReplayRunner, seed: int) -> TaskSearch:
-    if method is None:
+def new_search(strategy: Strategy, task: Task, runner: ReplayRunner, seed: int) -> TaskSearch:
+    if strategy is None:
         return TaskSearch(task, KnobSearch(runner.candidates(task), np.random.default_rng(seed)))
-    method = SearchConfig(**vars(method) | {"seed": seed})
-    return TaskSearch(task, method.strategy(task, runner.device, method.space_of(task, runner)))
+    config = replace(strategy, seed=seed)
+    return TaskSearch(task, config.strategy(task, runner.device, config.space_of(task, runner)))
 
 
-def score(groups, found_us: dict) -> float:
+def score(groups: list[Group], found_us: dict[Task, float]) -> float:
     return top_k([Scored(group, group.latency_us) for group in groups], lambda item: found_us[item.group.task])
+
+
+def score_curve(strategy: Strategy, groups: list[Group], runner: ReplayRunner, seed: int) -> list[float]:
+    """The score after each trial, where every task has a budget of its own."""
+    searches = [new_search(strategy, group.task, runner, seed) for group in groups]
+    # A short search is not the start of a longer one, whose batches are larger. So the short one is run first.
+    for trials in (SHORT_TRIALS, TRIALS):
+        for search in searches:
+            run_search([search], runner, Budget(trials))
+    curve = []
+    for trials in range(1, TRIALS + 1):
+        found_us = {search.task: min(trial.latency_us for trial in search.history[:trials]) for search in searches}
+        curve.append(score(groups, found_us))
+    return curve
+
+
+def shared_budget_score(strategy: Strategy, groups: list[Group], runner: ReplayRunner, trials_per_task: int) -> float:
+    found_us = {}
+    for network in sorted({network for group in groups for network in group.networks}):
+        searches = [new_search(strategy, group.task, runner, seed=0) for group in groups if network in group.networks]
+        run_search(searches, runner, Budget(trials_per_task * len(searches)))
+        found_us |= {search.task: search.best_us for search in searches}
+    return score(groups, found_us)
+
+
+def plot(curves: pd.DataFrame, path: Path) -> None:
+    figure = Figure(figsize=(7.5, 4.6), dpi=110, layout="constrained")
+    axes = figure.add_subplot(xlabel="trials", ylabel="share of the exhaustive best", title="Replayed on an H100")
+    for name, curve in curves.items():
+        axes.plot(curve, label=name)
+    axes.legend(fontsize=8)
+    figure.savefig(path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3, help="of the strategies that draw at random")
+    parser.add_argument("--every", type=int, default=1, help="take only every n-th task")
     parser.add_argument("--out", type=Path, default=Path("runs/search"), help="its model is trained only once")
-    options, runner, curves, budgets = parser.parse_args(), ReplayRunner("h100"), {}, []
-    groups, model = load_groups("h100", split_tasks(task_index("h100")).test), options.out / "model"
+    options = parser.parse_args()
+    runner = ReplayRunner("h100")
+    groups = load_groups("h100", split_tasks(task_index("h100")).test[:: options.every])
+    model_folder = options.out / "model"
+    named = strategies(model_folder)
+    curves = pd.DataFrame(index=range(1, TRIALS + 1))
     with progress_bars() as progress:
-        if not model.exists():
-            train(transformer := Transformer(), "h100", progress=progress)
-            transformer.save(model)
-        for name, method in methods(model).items():
-            scores = []
-            by_chance = method is None or method.search in ("random", "evolution")
-            for seed in range(options.seeds if by_chance else 1):
-                pursuits, by_trials = [pursuit(method, group.task, runner, seed) for group in groups], []
-                # A search of five trials is not the start of a longer one, whose batches are larger.
-                for trials in (5, TRIALS):
-                    for one in pursuits:
-                        run_search([one], runner, Budget(trials))
-                for trials in range(1, TRIALS + 1):
-                    best = {p.task: min(trial.latency_us for trial in p.history[:trials]) for p in pursuits}
-                    by_trials.append(score(groups, best))
-                scores.append(by_trials)
-            curves[name] = np.mean(scores, 0)
-            progress("Strategies", len(curves), len(methods(model)))
-        for name in ("guided, analytic", "guided, transformer"):
-            for each in (2, 4, 8):
-                best = {}
-                for network in sorted({network for group in groups for network in group.networks}):
-                    pursuits = [
-                        pursuit(methods(model)[name], g.task, runner, 0) for g in groups if network in g.networks
-                    ]
-                    run_search(pursuits, runner, Budget(each * len(pursuits)))
-                    best |= {p.task: p.best_us for p in pursuits}
-                budgets.append([name, each, curves[name][each - 1], score(groups, best)])
-    table = pd.DataFrame({f"{n} trials": [curve[n - 1] for curve in curves.values()] for n in SHOWN}, list(curves))
+        if not model_folder.exists():
+            model = Transformer()
+            train(model, "h100", progress=progress)
+            model.save(model_folder)
+        for name, strategy in named.items():
+            draws_at_random = strategy is None or strategy.search in ("random", "evolution")
+            seeds = range(options.seeds if draws_at_random else 1)
+            curves[name] = np.mean([score_curve(strategy, groups, runner, seed) for seed in seeds], axis=0)
+            progress("Strategies", len(curves.columns), len(named))
+    budgets = [
+        {
+            "strategy": name,
+            "trials a task": trials,
+            "spread evenly": curves[name][trials],
+            "shared by gain": shared_budget_score(named[name], groups, runner, trials),
+        }
+        for name in SHARED_STRATEGIES
+        for trials in SHARED_TRIALS
+    ]
+    table = pd.DataFrame({f"{trials} trials": curves.loc[trials] for trials in SHOWN_TRIALS})
     show_table(table.reset_index(names="strategy"), f"Replayed on {len(groups)} unseen tasks, {options.seeds} seeds")
-    show_table(pd.DataFrame(budgets, columns=["strategy", "trials a task", "spread evenly", "shared by gain"]))
-    figure = Figure(figsize=(7.5, 4.6), dpi=110, layout="constrained")
-    axes = figure.add_subplot(xlabel="trials", ylabel="share of the exhaustive best", title="Replayed on an H100")
-    for name, curve in curves.items():
-        axes.plot(range(1, TRIALS + 1), curve, label=name)
-    axes.legend(fontsize=8)
-    figure.savefig(options.out / "search.png")
+    show_table(pd.DataFrame(budgets))
+    plot(curves, options.out / "search.png")
 
 
 if __name__ == "__main__":

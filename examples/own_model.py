@@ -8,12 +8,16 @@ import costmodel
 
 class Ridge(costmodel.CostModel):
     def __init__(self, penalty=1.0, weights=None):
-        self.penalty, self.weights = penalty, pd.Series(weights, dtype=float)
+        self.penalty = penalty
+        self.weights = pd.Series(weights, dtype=float)  # by feature
 
     def fit(self, groups, seed=0):
-        table = pd.concat(costmodel.plan_features(g.task, g.device, g.schedules) for g in groups).fillna(0)
-        x, y = table.to_numpy(float), np.log(np.concatenate([group.latency_us for group in groups]))
-        self.weights = pd.Series(np.linalg.solve(x.T @ x + self.penalty * np.eye(x.shape[1]), x.T @ y), table.columns)
+        tables = [costmodel.plan_features(group.task, group.device, group.schedules) for group in groups]
+        table = pd.concat(tables).fillna(0)
+        x = table.to_numpy(float)
+        y = np.log(np.concatenate([group.latency_us for group in groups]))
+        solution = np.linalg.solve(x.T @ x + self.penalty * np.eye(x.shape[1]), x.T @ y)
+        self.weights = pd.Series(solution, table.columns)
 
     def predict(self, task, device, schedules):
         table = costmodel.plan_features(task, device, schedules).reindex(columns=self.weights.index).fillna(0)

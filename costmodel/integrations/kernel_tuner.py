@@ -1,7 +1,7 @@
 """A strategy for Kernel Tuner: `tune_kernel(..., strategy=Strategy(), strategy_options={"max_fevals": 50})`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,8 @@ class Strategy:
         get_options(options, {})  # refuses options of other strategies
         if len(tuning_options.objective) != 1:
             raise ValueError(f"the costmodel strategy takes one objective, not {tuning_options.objective}")
-        (objective,), (maximise,) = tuning_options.objective, tuning_options.objective_higher_is_better
+        (objective,) = tuning_options.objective
+        (maximise,) = tuning_options.objective_higher_is_better
 
         knobs = (dict(zip(searchspace.tune_params, config, strict=True)) for config in searchspace.list)
         configs = dict(zip(distinct_schedules("kernel_tuner", knobs), searchspace.list, strict=True))
@@ -48,15 +49,10 @@ class Strategy:
             costs.eval_all([configs[schedule] for schedule in batch], check_restrictions=False)
             return [_cost(result, objective, maximise) for result in costs.results[-len(batch) :]]
 
-        first_pick = None
-        if "x0" in options:
-            first_pick = next((s for s, config in configs.items() if tuple(config) == tuple(options["x0"])), None)
-            if first_pick is None:
-                raise ValueError(f"x0 is {options['x0']}, which is not in the search space")
         search = TaskSearch(
             RecordedTask(label="kernel"),
             KnobSearch(list(configs), np.random.default_rng(self.seed)),
-            first_pick=first_pick,
+            first_pick=_schedule_of(options["x0"], configs) if "x0" in options else None,
             batch_size=lambda trials: max(1, trials // TRIALS_PER_BATCH_SLOT),
         )
         # Kernel Tuner enforces its own limits, by raising.
@@ -69,7 +65,15 @@ class Strategy:
         return costs.results
 
 
+def _schedule_of(x0: Sequence[Any], configs: Mapping[Schedule, Sequence[Any]]) -> Schedule:
+    for schedule, config in configs.items():
+        if tuple(config) == tuple(x0):
+            return schedule
+    raise ValueError(f"x0 is {x0}, which is not in the search space")
+
+
 def _cost(result: dict[str, Any], objective: str, maximise: bool) -> float | None:
+    """The objective as a cost to minimise, or None for a failure."""
     value = result.get(objective)
     if "__error__" in result or not isinstance(value, int | float | np.number) or not math.isfinite(value):
         return None
