@@ -20,7 +20,8 @@ workspace_bytes: null  # the most working memory that a kernel may need
 winograd: true  # false keeps a NaN or an infinity in a convolution's input from spoiling nearby outputs
 draft: null  # a cheap model, such as analytic, whose best 256 are all that `model` ranks
 model: null  # a shipped model's name or a folder; by default the first of adapted, shipped and analytic to know the task
-device: auto  # the first GPU, else the CPU; cpu, cpu:THREADS, cuda:N; or a recorded device to replay, such as h100
+device: auto  # the first GPU, else the CPU; cpu, cpu:THREADS, cuda:N; a recorded device to replay, such as h100; or with trials=0, any GPU or YAML file
+explain: false  # say why each winner is preferred to the runner-up
 dataset: null  # where a recorded device's records are, if they are not shipped
 seed: 0
 reuse: true  # answer from a stored search, or continue it

@@ -81,6 +81,12 @@ class Options:
     def path(self, name: str) -> Path:
         return self.resolve(self.text(name))
 
+    def device(self, name: Any) -> str:
+        """A device's name as it is, or the path of the YAML file that describes one."""
+        from costmodel.devices.catalog import is_gpu_file
+
+        return str(self.resolve(name) if is_gpu_file(str(name)) else name)
+
     def output(self, name: str = "out", *, is_file: bool = False) -> Path:
         """A path to write anything but records to."""
         path = self.path(name)

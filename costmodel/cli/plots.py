@@ -53,6 +53,11 @@ def plot_top_k(evaluation: Evaluation, path: Path) -> None:
 def plot_search(result: TuneResult, path: Path) -> None:
     """Each trial's latency, and the best so far."""
     title = f"{result.task.name} on {result.device}"
+    if result.predicted:
+        figure, axes = _figure(f"{title} (predicted)", "schedules, in the model's order", "predicted (µs)")
+        axes.loglog(range(1, len(result.times_us) + 1), list(result.times_us.values()), marker=".")
+        figure.savefig(path)
+        return
     if result.replayed:
         title += " (replayed)"
     figure, axes = _figure(title, "trial", "latency (µs)")

@@ -1,7 +1,7 @@
 """`costmodel tune`"""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -35,19 +35,27 @@ def tune_and_save(options: Options) -> list[Path]:
     out = options.own_output()
     require_no_users_source(out)
     folders = []
-    rows = []
-    with open_runner(options.text("device"), options.settings(), dataset) as runner, progress_bars() as progress:
+    rows: dict[str, list[dict[str, object]]] = defaultdict(list)  # by where their times come from
+    explanations = []
+    with (
+        open_runner(options.device(options.text("device")), options.settings(), dataset) as runner,
+        progress_bars() as progress,
+    ):
         counts = Counter(task_on(runner, task) for task in _listed(options, runner))
         for number, result in enumerate(_results(options, counts, runner, progress)):
             folder = out if len(counts) == 1 else out / _folder_name(result, number, counts)
             result.save(folder)
             plot_search(result, folder / "search.png")
             folders.append(folder)
-            rows.append(_row(result))
+            rows[result.origin].append(_row(result))
+            if options.switch("explain") and len(result.times_us) > 1:
+                explanations.append(f"{result.task.name}\n{result.explain()}\n")
     if runner.uncounted and options.given("seconds"):
         warnings.warn(f"the records lack the cost of {' and '.join(sorted(runner.uncounted))}", stacklevel=1)
-    how = "replayed from records of" if runner.replayed else "measured on"
-    show_table(pd.DataFrame(rows).dropna(axis=1, how="all"), f"Times {how} {runner.device.name}")
+    for origin, table in rows.items():
+        show_table(pd.DataFrame(table).dropna(axis=1, how="all"), f"Times {origin}")
+    for explanation in explanations:
+        print(explanation)
     return folders
 
 

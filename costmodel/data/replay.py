@@ -103,7 +103,10 @@ class ReplayRunner:
             if _is_current(task, schedule, row.family_version):
                 repeats[schedule].append(row)
         if not repeats:
-            raise NotRecorded(f"{self.device.name} has no {self.cache} records of {task.name} in {task.dtype}")
+            raise NotRecorded(
+                f"{self.device.name} has no {self.cache} records of {task.name} in {task.dtype}; "
+                "tuning with trials=0 gives the predicted best schedule"
+            )
         return {schedule: _recording(rows) for schedule, rows in repeats.items()}
 
 

@@ -14,6 +14,7 @@ from costmodel.devices.gpu_file import read_gpu_file
 FILE_SUFFIXES = (".yaml", ".yml")
 BRAND_WORDS = re.compile(r"^((nvidia|tesla|geforce|amd|instinct|radeon|intel)-)+")
 SUGGESTIONS = 6
+MIN_CAPABILITY = 75  # the oldest that CUDA 13 compiles for
 
 GpuLike = Gpu | str | os.PathLike[str]
 
@@ -65,6 +66,17 @@ def find_gpu(name: GpuLike) -> Gpu:
     if gpu := catalogued_gpu(os.fspath(name)):
         return gpu
     raise DeviceError(f"unknown device {os.fspath(name)!r}; {advice_for(os.fspath(name))}")
+
+
+def plannable_device(name: GpuLike) -> Device:
+    """The device on which to plan our own kernels, for a GPU that they support."""
+    gpu = find_gpu(name)
+    if gpu.maker != "nvidia" or gpu.device.capability < MIN_CAPABILITY:
+        raise DeviceError(
+            f"our kernels need an NVIDIA GPU from Turing (sm_{MIN_CAPABILITY}) on, and {gpu.name} is {gpu.arch}; "
+            "PyTorch's kernels are predicted there, with runtime=pytorch"
+        )
+    return gpu.specified_device
 
 
 def gpu_of(device: Device) -> Gpu | None:

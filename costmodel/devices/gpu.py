@@ -1,7 +1,9 @@
 """One GPU, as its maker specifies it."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
 
 from collectors.device import Device
 from costmodel.devices.architectures import ARCHITECTURES, Architecture
@@ -10,6 +12,17 @@ KIB = 1 << 10
 GIB = 1 << 30
 # `vector` is float32 outside the matrix units. The others are the rates of a matrix product of that dtype.
 RATES = ("vector", "float32", "tfloat32", "float16", "bfloat16", "float8", "int8", "float4")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpecifiedDevice(Device):
+    """A device whose tensor rate is known. The driver does not give it, and it differs within an architecture."""
+
+    tensor_flops_per_cycle: int  # of a unit, in float16
+
+    @cached_property
+    def json(self) -> str:
+        return Device(**{field.name: getattr(self, field.name) for field in fields(Device)}).json
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,3 +74,10 @@ class Gpu:
             threads_per_unit=self.architecture.threads,
             memory_gb_s=self.memory_gb_s,
         )
+
+    @property
+    def specified_device(self) -> SpecifiedDevice:
+        """For planning our kernels on this GPU when it is not here."""
+        per_cycle = self.peak_tflops("float16") * 1e6 / (self.units * self.boost_mhz)
+        # Makers quote the peak at clocks near the boost, and the hardware's rate is a power of two.
+        return SpecifiedDevice(**asdict(self.device), tensor_flops_per_cycle=2 ** round(math.log2(per_cycle)))

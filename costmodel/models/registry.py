@@ -11,6 +11,7 @@ from collectors.errors import DeviceError
 from collectors.files import cache_folder, typed_path
 from collectors.targets import LOCAL_NAME, find_targets
 from costmodel.backends.registry import BACKENDS
+from costmodel.devices.catalog import advice_for, catalogued_gpu, is_gpu_file, plannable_device
 from costmodel.models.analytic import Analytic
 from costmodel.models.errors import ModelError
 from costmodel.models.interface import CostModel
@@ -89,7 +90,7 @@ def adapted_folder(device: Device) -> Path:
 
 
 def known_device(name: str, model: ModelLike | None = None) -> Device:
-    """A device of this host, or one that the given model or a shipped one was trained on."""
+    """A device of this host, one that the given model or a shipped one was trained on, or one of the catalogue."""
     if LOCAL_NAME.fullmatch(name):
         return find_targets(name)[0].device
     specs: dict[str, str] = {}
@@ -99,7 +100,13 @@ def known_device(name: str, model: ModelLike | None = None) -> Device:
             if _exists_for(source, device_kind):
                 specs |= provenance_of(source, device_kind).devices
     if name.lower() not in specs:
-        raise DeviceError(f"unknown device {name!r}; use auto, cpu or cuda for this host, or one of {', '.join(specs)}")
+        if is_gpu_file(name) or catalogued_gpu(name):
+            device = plannable_device(name)
+            return Device.from_json(specs[device.name]) if device.name in specs else device
+        raise DeviceError(
+            f"unknown device {name!r}; use auto, cpu or cuda for this host, one of {', '.join(specs)}, "
+            f"or another GPU: {advice_for(name)}"
+        )
     return Device.from_json(specs[name.lower()])
 
 

@@ -16,7 +16,16 @@ from costmodel.programs.custom import CustomTask
 from costmodel.search.arguments import whole_number
 from costmodel.search.budget import DEFAULT_TRIALS
 from costmodel.search.constraints import constrained
-from costmodel.search.ranking import ANALYTIC, Predictor, choose_predictor, default_models, draft, model_id
+from costmodel.search.ranking import (
+    ANALYTIC,
+    Predictor,
+    Ranking,
+    choose_predictor,
+    default_models,
+    draft,
+    model_id,
+    ordered,
+)
 from costmodel.search.runners import Runner
 from costmodel.search.space import SearchSpace
 from costmodel.search.strategies.evolution import EvolutionarySearch
@@ -80,6 +89,15 @@ class SearchConfig:
             predict = predictor.predict if _can_predict(predictor, space.candidates) else None
             return EvolutionarySearch(space, strategy_among, random, predict)
         return strategy_among(self._drafted(task, device, space.candidates))
+
+    def predict(self, task: Task, runner: Runner) -> tuple[Ranking, Predictor]:
+        """Ranks the task's space without measuring, and returns the model that did so too."""
+        space = self.space_of(task, runner)
+        predictor = choose_predictor(task, runner.device, self.model, space.candidates)
+        if not _can_predict(predictor, space.candidates):
+            raise TaskError(f"no model has seen {task.name}, so its configurations cannot be ranked without measuring")
+        candidates = self._drafted(task, runner.device, space.candidates)
+        return ordered(candidates, predictor.predict(candidates)), predictor
 
     def key(self, task: Task, runner: Runner, space: SearchSpace) -> dict[str, Any]:
         """All that a stored search must agree in, to stand for this one. A task's name fixes its layout."""

@@ -92,7 +92,7 @@ def rank(
     """Orders the schedules, by default the task's whole space, by the model that answers for them."""
     if schedules is None:
         schedules = catalog.space(task, device)
-    return _ordered(schedules, choose_predictor(task, device, model, schedules).predict(schedules))
+    return ordered(schedules, choose_predictor(task, device, model, schedules).predict(schedules))
 
 
 def rank_quickly(task: Task, device: Device, model: ModelLike | None = None, winograd: bool = True) -> Ranking:
@@ -104,9 +104,9 @@ def rank_quickly(task: Task, device: Device, model: ModelLike | None = None, win
 def draft(task: Task, device: Device, model: ModelLike, schedules: Sequence[Schedule], count: int) -> list[Schedule]:
     """A cheap model's `count` favourites, for a better model to rank."""
     predicted_us = load_model(model, device.kind).predict(task, device, schedules)
-    return _ordered(schedules, predicted_us).schedules[:count]
+    return ordered(schedules, predicted_us).schedules[:count]
 
 
-def _ordered(schedules: Sequence[Schedule], predicted_us: np.ndarray) -> Ranking:
+def ordered(schedules: Sequence[Schedule], predicted_us: np.ndarray) -> Ranking:
     order = np.argsort(predicted_us, kind="stable")
     return Ranking([schedules[index] for index in order], np.asarray(predicted_us)[order])

@@ -1,14 +1,18 @@
 """What tuning gives back."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from collectors.builder import Executable
 from collectors.check_data import relative_error
+from collectors.device import Device
 from collectors.files import write_text
+from collectors.measurement import CacheMode
 from collectors.program import Program
 from costmodel.kernels.schedule import Schedule
 from costmodel.programs import catalog
@@ -16,23 +20,28 @@ from costmodel.programs.callable import Kernel
 from costmodel.programs.errors import TuningError
 from costmodel.programs.export import FORMAT, RESULT_FILE, describe, disable_unchecked_launcher, export, source_files
 from costmodel.search.database import SearchRecord, trial_to_json
+from costmodel.search.explanation import explain
 from costmodel.search.loop import Trial
+from costmodel.search.ranking import Predictor, Ranking
 from costmodel.search.runners import LiveRunner, Runner
 from costmodel.tasks.operators import Task
 
 
 @dataclass(frozen=True, kw_only=True)
 class TuneResult:
-    """The fastest correct program that a search found.
+    """The fastest correct program that a search found, or the predicted one for a GPU that cannot be measured.
 
     Attributes:
         task: The task, with its dtype settled.
-        device: The name of the device that was measured or replayed.
+        device: The name of the device that was measured, replayed or predicted for.
         schedule: The winner, as a mapping of knobs with a `family`.
         latency_us: The winner's time, measured on the device: just now, or earlier if `replayed` or `reused`.
+            If `predicted`, it is the model's prediction.
         history: Each trial's `schedule`, `status` and `latency_us`, in order.
         replayed: Whether the times come from records. Such a result has a `source`, but no `kernel`.
         reused: Whether a stored search answered, so that only its winner was checked again.
+        predicted: Whether nothing was measured. Such a result has a `source`, but no `kernel` and no `history`.
+        predicted_by: The kind of the model that predicted it, such as transformer or analytic; otherwise None.
         cache: The cache mode of the timings: cold or warm.
         uncounted: The costs that a replay's records lack, and that a budget in seconds was therefore not charged.
 
@@ -53,6 +62,48 @@ class TuneResult:
     uncounted: tuple[str, ...]
     _program: Program | None = field(repr=False)
     _kernel: Kernel | None = field(repr=False)
+    predicted_by: str | None = None
+    _device: Device | None = field(default=None, repr=False)
+    _ranking: Ranking | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def predicted(self) -> bool:
+        return self.predicted_by is not None
+
+    @property
+    def origin(self) -> str:
+        """Where its times come from, in words."""
+        if self.predicted:
+            return f"predicted for {self.device} by the {self.predicted_by} model"
+        return f"replayed from records of {self.device}" if self.replayed else f"measured on {self.device}"
+
+    @property
+    def times_us(self) -> dict[Schedule, float]:
+        """The schedules that were measured, or if `predicted` those that were ranked, from the winner on."""
+        if self._ranking:
+            return dict(zip(self._ranking.schedules, self._ranking.predicted_us.tolist(), strict=True))
+        measured = {trial.schedule: trial.latency_us for trial in self.history if trial.latency_us}
+        others = sorted(measured.keys() - {self.schedule}, key=lambda schedule: (measured[schedule], str(schedule)))
+        return {self.schedule: self.latency_us} | {schedule: measured[schedule] for schedule in others}
+
+    def explain(self, other: Mapping[str, Any] | None = None) -> str:
+        """Says why the winner is preferred to another of `times_us`, by default the runner-up.
+
+        `other` is a schedule, or just the knobs in which it should differ, such as `{"bm": 64}`.
+        """
+        assert self._device is not None
+        times_us = self.times_us
+        wanted = dict(other or {})
+        rivals = [
+            schedule
+            for schedule in list(times_us)[1:]
+            if all(name in schedule and schedule[name] == value for name, value in wanted.items())
+        ]
+        if not rivals:
+            kind = f"with {wanted} " if wanted else ""
+            raise TuningError(f"no schedule {kind}but the winner was {'ranked' if self.predicted else 'measured'}")
+        pair = {schedule: times_us[schedule] for schedule in (self.schedule, rivals[0])}
+        return explain(self.task, self._device, pair, self.origin)
 
     @property
     def has_source(self) -> bool:
@@ -73,8 +124,7 @@ class TuneResult:
         """The winner as a function of NumPy, torch or CuPy arrays."""
         if self._kernel is None:
             raise TuningError(
-                f"this result was replayed from records of {self.device}, so no kernel has been checked here; "
-                "tune with device='auto' to get one"
+                f"this result was {self.origin}, so no kernel has been checked here; tune with device='auto' to get one"
             )
         return self._kernel
 
@@ -88,7 +138,7 @@ class TuneResult:
             "device": self.device,
             "family": self.schedule.family,
             "schedule": dict(self.schedule),
-            "latency_us": self.latency_us,
+            "latency_us": None if self.predicted else self.latency_us,
             "cache": self.cache,
             "replayed": self.replayed,
             "reused": self.reused,
@@ -96,6 +146,8 @@ class TuneResult:
             "trials": len(self.history),
             "history": [trial_to_json(trial) for trial in self.history],
         }
+        if self.predicted:
+            summary |= {"predicted_us": self.latency_us, "predicted_by": self.predicted_by}
         if self._program:
             summary["family_version"] = catalog.program_id(self.task, self.schedule).family_version
             summary |= describe(self._program, catalog.parameters(self.task))
@@ -125,10 +177,31 @@ def make_result(task: Task, record: SearchRecord, runner: Runner, *, reused: boo
         reused=reused,
         cache=runner.cache.value,
         uncounted=tuple(sorted(runner.uncounted)),
+        _device=runner.device,
         _program=program,
         _kernel=_checked_kernel(task, schedule, program, runner)
         if program and isinstance(runner, LiveRunner)
         else None,
+    )
+
+
+def predicted_result(ranking: Ranking, predictor: Predictor, cache: CacheMode) -> TuneResult:
+    schedule = ranking.schedules[0]
+    return TuneResult(
+        task=predictor.task,
+        device=predictor.device.name,
+        schedule=schedule,
+        latency_us=float(ranking.predicted_us[0]),
+        history=(),
+        replayed=False,
+        reused=False,
+        cache=cache.value,
+        uncounted=(),
+        predicted_by=predictor.load().kind,
+        _device=predictor.device,
+        _ranking=ranking,
+        _program=catalog.program(predictor.task, schedule, predictor.device),
+        _kernel=None,
     )
 
 

@@ -1,4 +1,4 @@
-"""Where a search gets its measurements: this host's device, or a recorded one."""
+"""Where a search gets its measurements: this host's device, or a recorded one. An absent GPU gives none."""
 
 import os
 import time
@@ -13,8 +13,9 @@ from collectors.errors import DeviceError
 from collectors.measurement import CacheMode, Measurement
 from collectors.platforms import platform_of
 from collectors.targets import LOCAL_NAME, find_targets
-from costmodel.data.reading import Dataset
+from costmodel.data.reading import SHIPPED, Dataset
 from costmodel.data.replay import ReplayRunner
+from costmodel.devices.catalog import advice_for, catalogued_gpu, is_gpu_file, plannable_device
 from costmodel.kernels.schedule import Schedule
 from costmodel.programs import catalog
 from costmodel.search.loop import Measurer
@@ -75,17 +76,52 @@ class LiveRunner:
         return sum(buffer.size_bytes for data in self._check_data.values() for buffer in data.buffers)
 
 
+class AbsentRunner:
+    """A GPU that is known only by its specification. It has every task's space, and measures nothing."""
+
+    replayed = False
+
+    def __init__(self, device: Device, cache: CacheMode) -> None:
+        self.device = device
+        self.cache = cache
+        self.uncounted: set[str] = set()
+
+    def clock_s(self) -> float:
+        return 0
+
+    def candidates(self, task: Task) -> list[Schedule]:
+        return catalog.space(task, self.device)
+
+    def measure(self, task: Task, schedules: Sequence[Schedule]) -> list[Measurement]:
+        raise DeviceError(
+            f"{self.device.name} has no records, so nothing can be measured; give trials=0 for the predicted best "
+            "schedule, or device=cuda for a GPU of this host"
+        )
+
+
 @contextmanager
 def open_runner(
     device: str = "auto", settings: Settings | None = None, dataset: Dataset | None = None
 ) -> Iterator[Runner]:
-    """A local name measures on the first device that it stands for; any other is replayed."""
+    """A local name measures on the first device that it stands for; any other is replayed if it has records."""
     settings = settings or Settings()
     if LOCAL_NAME.fullmatch(device) and dataset is None:
         with pooled_collector(local_target(device), settings) as collector:
             yield LiveRunner(collector)
-    else:
+    elif dataset is not None:
         yield ReplayRunner(device.lower(), dataset, settings.cache)
+    else:
+        yield _runner_by_name(device, settings.cache)
+
+
+def _runner_by_name(name: str, cache: CacheMode) -> Runner:
+    if is_gpu_file(name) or catalogued_gpu(name):
+        device = plannable_device(name)
+        return ReplayRunner(device.name, None, cache) if device.name in SHIPPED else AbsentRunner(device, cache)
+    try:
+        return ReplayRunner(name.lower(), None, cache)
+    except DeviceError as error:
+        raise DeviceError(f"{error}. To predict for another GPU: {advice_for(name)}") from None
 
 
 def local_target(name: str) -> Target:

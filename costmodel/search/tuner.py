@@ -8,12 +8,13 @@ from typing import Any
 
 from collectors.measurement import Status
 from collectors.progress import Progress, silent
+from costmodel.data.replay import NotRecorded, ReplayRunner
 from costmodel.search.budget import DEFAULT_TRIALS, Budget
 from costmodel.search.config import SearchConfig
 from costmodel.search.database import Key, SearchRecord, TuningDatabase
 from costmodel.search.loop import TaskSearch, choose_winner, fastest_in_turns, run_search
-from costmodel.search.result import TuneResult, make_result
-from costmodel.search.runners import Runner, task_on
+from costmodel.search.result import TuneResult, make_result, predicted_result
+from costmodel.search.runners import AbsentRunner, Runner, task_on
 from costmodel.search.space import SearchSpace
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Task
@@ -42,8 +43,27 @@ class Tuner:
         self, counts: Mapping[Any, float], runner: Runner, progress: Progress = silent
     ) -> list[TuneResult]:
         """Shares the budget among the tasks, and returns a result for each distinct one, in order."""
-        outcomes = self.search(counts, runner, progress)
-        return [make_result(task, outcome.record, runner, reused=outcome.reused) for task, outcome in outcomes.items()]
+        weights = _weights(counts, runner)
+        measurable = {task: weight for task, weight in weights.items() if not self._is_predicted(task, runner)}
+        outcomes = self.search(measurable, runner, progress) if measurable else {}
+        return [
+            make_result(task, outcomes[task].record, runner, reused=outcomes[task].reused)
+            if task in outcomes
+            else predicted_result(*self.config.predict(task, AbsentRunner(runner.device, runner.cache)), runner.cache)
+            for task in weights
+        ]
+
+    def _is_predicted(self, task: Task, runner: Runner) -> bool:
+        """With no trials, the model alone answers for a task that can be neither measured nor replayed."""
+        if self.budget.trials or self.specialize or not task.is_runnable:
+            return False
+        if isinstance(runner, ReplayRunner):
+            try:
+                runner.candidates(task)
+            except NotRecorded:
+                # Imported records say too little of their device to plan our kernels on it.
+                return bool(runner.device.block_shared_bytes or runner.device.isas)
+        return isinstance(runner, AbsentRunner)
 
     def search(self, counts: Mapping[Any, float], runner: Runner, progress: Progress = silent) -> dict[Task, Outcome]:
         """Finds each task's winner, without loading it in this process."""

@@ -54,7 +54,8 @@ def tune(
         workspace_bytes: The most working memory that a kernel may need.
         winograd: Whether a CPU may use Winograd's method, in which a NaN or an infinity spoils a whole tile of outputs.
         device: auto is the first GPU, or else the CPU. Also cpu, cpu:THREADS, cuda:N and cuda:N/32sm. The name of a
-            recorded device, such as h100, replays its records.
+            recorded device, such as h100, replays its records. With no trials, any GPU of the catalogue, or a YAML
+            file that describes one, gives the predicted best schedule. So does a recorded device without such records.
         seed: Of the strategy's random choices.
         cache: cold empties L2 before each timing, and warm does not.
         reuse: Whether a stored search with the same settings may answer, or be continued.

@@ -1,6 +1,7 @@
 """A GPU's limits, and its rough rates for the analytic estimate. Learned models correct the rates."""
 
 from collectors.device import Device
+from costmodel.devices.gpu import SpecifiedDevice
 
 WARP_THREADS = 32
 WARPGROUP_THREADS = 128
@@ -29,6 +30,8 @@ MAXWELL_CAPABILITY = 50
 
 def tensor_flops(device: Device) -> int:
     """The FLOPs that one SM's tensor cores do in a cycle."""
+    if isinstance(device, SpecifiedDevice):
+        return device.tensor_flops_per_cycle
     return TENSOR_FLOPS.get(device.capability, DEFAULT_TENSOR_FLOPS)
 
 
