@@ -38,7 +38,7 @@ DEVELOPMENT_CACHES = ("convolution/A6000_original", "dedispersion/A6000", "gemm/
 PLOT_COLOURS = 10  # after so many curves, the colours repeat
 
 
-class Outcome(NamedTuple):
+class RunOutcome(NamedTuple):
     cache: str
     strategy: str
     seed: int
@@ -69,7 +69,7 @@ class GoalWatcher:
         return results
 
 
-@dataclass
+@dataclass(eq=False)  # Kernel Tuner hashes a strategy
 class EveryRun:
     """Stands in for a strategy and makes all the runs, so that a cache is read and its space built only once."""
 
@@ -123,14 +123,14 @@ def scored_caches(hub: Path) -> dict[str, Path]:
     return {name: path for name, path in caches.items() if name not in DEVELOPMENT_CACHES}
 
 
-def run_all(caches: dict[str, Path], runs: list[tuple[str, int]], log: Path) -> list[Outcome]:
+def run_all(caches: dict[str, Path], runs: list[tuple[str, int]], log: Path) -> list[RunOutcome]:
     """Makes the runs that the log lacks, and adds each to it as it ends."""
     lines = log.read_text().splitlines() if log.exists() else []
-    outcomes = [Outcome(*json.loads(line)) for line in lines]
+    outcomes = [RunOutcome(*json.loads(line)) for line in lines]
     with progress_bars() as progress, log.open("a", buffering=1) as file:
 
         def report(cache: str, strategy: str, seed: int, trials: int | None) -> None:
-            outcomes.append(Outcome(cache, strategy, seed, trials))
+            outcomes.append(RunOutcome(cache, strategy, seed, trials))
             print(json.dumps(outcomes[-1]), file=file)
             progress("Runs", len(outcomes), len(caches) * len(runs))
 

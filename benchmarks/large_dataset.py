@@ -74,7 +74,7 @@ def main() -> None:
         sizes = [shard.stat().st_size for shard in data.iterdir()]
         print(f"{rows:,} rows in {len(sizes):,} shards, {sum(sizes) / 1e9:.2f} GB", flush=True)
         report("summary", "-m", "costmodel", "dataset", "summary", f"dataset={data}")
-        report("one task", "-c", READ_ONE_TASK, str(data), task_name(7))
+        report("one task", "-c", READ_ONE_TASK, str(data), task_name(0))
         if not options.readers_only:
             report("validate", "-m", "costmodel", "dataset", "validate", f"dataset={data}")
             limit = f"max_rows={TRAINING_ROWS}"

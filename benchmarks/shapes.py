@@ -13,6 +13,8 @@ import pandas as pd
 from costmodel.backends.cuda.grid import Grid
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.data.groups import Group, load_groups
+from costmodel.kernels.family import gemm_of
+from costmodel.kernels.lowering.fusion import fuses_whole
 from costmodel.models.metrics import Scored
 from costmodel.search.shapes import Problem, ShapeSearch
 from costmodel.tasks.operators import Linear
@@ -28,7 +30,8 @@ ROUNDING = 1e-9
 def search_scores(search: ShapeSearch, group: Group, seed: int) -> dict[str, float]:
     """The best speed after some numbers of trials, as a share of the best there is."""
     times_us = dict(zip(group.schedules, map(float, group.latency_us), strict=True))
-    blocks = {schedule: Grid.of(group.task, schedule).tiles * schedule["splits"] for schedule in times_us}
+    gemm = gemm_of(fuses_whole(group.task.formula))
+    blocks = {schedule: Grid.of(gemm, schedule).tiles * schedule["splits"] for schedule in times_us}
     problem = Problem(dict(zip("MNK", group.task.mnk, strict=True)), blocks, group.device.units)
     tried = search.search(problem, max(SHOWN_TRIALS), times_us.get, np.random.default_rng(seed))
     speeds = group.latency_us.min() / np.minimum.accumulate([times_us[schedule] for schedule in tried])
