@@ -20,7 +20,7 @@ from costmodel.tasks.printer import canonical
 from costmodel.tasks.reference import evaluate
 
 
-class Work(NamedTuple):
+class GemmSize(NamedTuple):
     """The size of a statement or a reduction, as if it were a GEMM."""
 
     rows: int
@@ -121,7 +121,7 @@ class Operator(Task):
         return evaluate(self.formula, shaped).reshape(self.output_shape)
 
     @cached_property
-    def work(self) -> list[Work]:
+    def work(self) -> list[GemmSize]:
         """The size of each reduction, and of each statement that has none."""
         work = []
         for statement in self.formula.statements:
@@ -129,7 +129,7 @@ class Operator(Task):
             parts = [(reduction.free, volume(reduction.indices)) for reduction in reductions]
             for outputs, terms in parts or [(frozenset(statement.indices), 1)]:
                 columns = next((index.extent for index in reversed(statement.indices) if index in outputs), 1)
-                work.append(Work(volume(outputs) // columns, columns, terms))
+                work.append(GemmSize(volume(outputs) // columns, columns, terms))
         return work
 
     @property

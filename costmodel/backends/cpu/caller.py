@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import addressof, c_char
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,59 +20,79 @@ ALIGNED_FROM_BYTES = 1 << 16  # for a smaller output, aligning it takes longer t
 from_buffer: Any = c_char.from_buffer
 
 
+class StepCall(NamedTuple):
+    """One step's entry point, with one thread's arguments."""
+
+    entry: Callable[[Any], None]
+    arguments: Any  # a C array of addresses
+    slots: list[tuple[int, int]]  # for each pointer among them, its position and its buffer
+
+
 class CpuCaller:
+    """All that can be settled in advance is, since a small kernel takes only a few microseconds."""
+
     def __init__(self, program: Executable, parameters: Sequence[Parameter]) -> None:
-        self._launchers = [CpuLauncher(binary, launch) for binary, launch in program.steps]
-        self._needs = {need for _, launch in program.steps for need in launch.scratch}
-        self._parameters = [(p.role, p, p.dtype.alignment, math.prod(p.shape) * p.dtype.itemsize) for p in parameters]
-        self._slots = [
-            [(slot, a.buffer) for slot, a in enumerate(launch.arguments) if isinstance(a, Pointer)]
-            for _, launch in program.steps
+        self._steps = [(CpuLauncher(binary, launch), launch) for binary, launch in program.steps]
+        self._parameters = [
+            (parameter, parameter.given, math.prod(parameter.shape) * parameter.dtype.itemsize)
+            for parameter in parameters
         ]
         self._per_thread = threading.local()  # calls release the GIL, so they can overlap
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
-        given, results, copies, addresses = iter(arrays), [], [], []
-        for role, parameter, alignment, size_bytes in self._parameters:
-            if role == "input" or role == "inout":
+        given = iter(arrays)
+        results = []
+        addresses = []
+        copies = []  # of arrays that a kernel cannot take as they are
+        for parameter, is_given, size_bytes in self._parameters:
+            if is_given:
                 array = next(given)
                 address = _address(array)
-                if not address or address % alignment:
-                    view = array if isinstance(array, np.ndarray) else array.numpy(force=True)
-                    if role == "inout" and not view.flags.writeable:
-                        raise ValueError(f"{parameter.name} is read-only, but the kernel updates it")
-                    dense = np.require(view, requirements=["C", "A"])
-                    copies.append((role, view, dense))
+                if not address or address % parameter.dtype.alignment:
+                    view, dense = _dense_copy(parameter, array)
+                    copies.append((parameter, view, dense))
                     address = dense.ctypes.data
-                if role == "inout":
+                if parameter.role == "inout":
                     results.append(array)
             else:
-                allocate = np.empty if role == "output" else np.zeros
+                allocate = np.empty if parameter.role == "output" else np.zeros
                 if size_bytes < ALIGNED_FROM_BYTES:
                     array = allocate(parameter.shape, parameter.dtype)
                 else:
                     array = aligned_bytes(size_bytes, allocate).view(parameter.dtype).reshape(parameter.shape)
                 address = addressof(from_buffer(array))
-                of_numpy = not arrays or isinstance(arrays[0], np.ndarray)
-                results.append(array if of_numpy else sys.modules["torch"].from_numpy(array))
+                returns_numpy = not arrays or isinstance(arrays[0], np.ndarray)
+                results.append(array if returns_numpy else sys.modules["torch"].from_numpy(array))
             addresses.append(address)
-        for entry, packed, slots in getattr(self._per_thread, "calls", None) or self._first_call():
+        for entry, arguments, slots in getattr(self._per_thread, "calls", None) or self._prepare_thread():
             for slot, buffer in slots:
-                packed[slot] = addresses[buffer]
-            entry(packed)
-        for role, view, dense in copies:
-            if role == "inout":
+                arguments[slot] = addresses[buffer]
+            entry(arguments)
+        for parameter, view, dense in copies:
+            if parameter.role == "inout":
                 view[...] = dense
         return results
 
-    def _first_call(self) -> list[Any]:
-        mine = self._per_thread
-        mine.scratch = {need: aligned_bytes(need.size_bytes, np.zeros) for need in self._needs}
-        mine.calls = [
-            (launcher.entry, launcher.pack([0] * len(self._parameters), lambda s: mine.scratch[s].ctypes.data), slots)
-            for launcher, slots in zip(self._launchers, self._slots, strict=True)
-        ]
-        return mine.calls
+    def _prepare_thread(self) -> list[StepCall]:
+        """Gives this thread its own scratch and arguments."""
+        needs = {need for _, launch in self._steps for need in launch.scratch}
+        scratch = {need: aligned_bytes(need.size_bytes, np.zeros) for need in needs}
+        calls = []
+        for launcher, launch in self._steps:
+            arguments = launcher.pack([0] * len(self._parameters), lambda need: scratch[need].ctypes.data)
+            slots = [(slot, given.buffer) for slot, given in enumerate(launch.arguments) if isinstance(given, Pointer)]
+            calls.append(StepCall(launcher.entry, arguments, slots))
+        self._per_thread.scratch = scratch
+        self._per_thread.calls = calls
+        return calls
+
+
+def _dense_copy(parameter: Parameter, array: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The array as NumPy sees it, and its values in C order and aligned."""
+    view = array if isinstance(array, np.ndarray) else array.numpy(force=True)
+    if parameter.role == "inout" and not view.flags.writeable:
+        raise ValueError(f"{parameter.name} is read-only, but the kernel updates it")
+    return view, np.require(view, requirements=["C", "A"])
 
 
 def aligned_bytes(size_bytes: int, allocate: Callable[..., np.ndarray] = np.empty) -> np.ndarray:

@@ -22,7 +22,7 @@ ALIGNMENT = 16  # of cp.async and TMA
 MAX_BINDINGS = 256  # allocators hand out the same addresses again and again
 
 
-class Program:
+class LoadedKernel:
     """The kernel's steps, loaded on one GPU. They are the very binaries that were checked."""
 
     def __init__(self, device: int) -> None:
@@ -111,8 +111,8 @@ def kernel(*arrays: Any) -> Any:
 
 
 @cache
-def _program(device: int) -> Program:
-    return Program(device)
+def _program(device: int) -> LoadedKernel:
+    return LoadedKernel(device)
 
 
 def _place(argument: dict[str, Any]) -> int | dict[str, Any] | None:
