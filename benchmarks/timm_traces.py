@@ -1,6 +1,6 @@
 """Traces the networks of timm's eager tables, for `whole_networks.py`. It needs timm, and so torchvision.
 
-    python benchmarks/timm_traces.py TABLES TRACES
+    python benchmarks/timm_traces.py TABLES TRACES [COUNT]
 
 TABLES is the folder of the CSV files. TRACES gets a file for each network, and a second run adds those that it lacks.
 """
@@ -16,9 +16,9 @@ from pathlib import Path
 import pandas as pd
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from tqdm import tqdm
 
 from collectors.files import replacing
+from costmodel.cli.display import progress_bars
 from costmodel.errors import TaskError
 from costmodel.latency.operations import Call, EagerTrace, Operation, TensorSpec
 from costmodel.latency.tracing import trace_eager
@@ -26,6 +26,8 @@ from costmodel.latency.tracing import trace_eager
 EAGER_TABLE = re.compile(r"benchmark-infer-amp-(?P<layout>nchw|nhwc)-pt\d+-cu\d+-(?P<gpu>[a-z0-9]+)\.csv")
 GPU_NAMES = {"pro6000maxq": "rtx-pro-6000-max-q"}
 PARAMETER_TOLERANCE = 0.01  # beyond it, today's timm builds another network under that name
+# One trace serves every batch size: no layer's own size is a multiple of this prime, so those that are get scaled.
+TRACED_BATCH = 1021
 
 
 def read_tables(folder):
@@ -50,16 +52,23 @@ def read_tables(folder):
 
 
 def trace_key(row):
-    return f"{row.layout}-{row.size}-{row.batch}"
+    return f"{row.layout}-{row.size}"
 
 
-def read_traces(folder, model):
-    """Returns the network's architecture, and its traces by `trace_key`. Without a file there are none."""
-    path = Path(folder) / f"{model}.json.gz"
-    if not path.exists():
-        return "", {}
-    stored = json.loads(gzip.decompress(path.read_bytes()))
-    return stored["architecture"], {key: _decoded_trace(trace) for key, trace in stored["traces"].items()}
+def traced_rows(tables, traces):
+    """Yields each row of the tables that has a trace, with its network's architecture and the trace at its batch."""
+    for model, rows in read_tables(tables).groupby("model"):
+        path = Path(traces) / f"{model}.json.gz"
+        if not path.exists():
+            continue
+        stored = json.loads(gzip.decompress(path.read_bytes()))
+        for row in rows.itertuples():
+            if trace_key(row) in stored["traces"] and _is_same_network(stored["parameters"], row):
+                yield row, stored["architecture"], _decoded_trace(stored["traces"][trace_key(row)], row.batch)
+
+
+def _is_same_network(parameters, row):
+    return abs(parameters - row.parameters) <= PARAMETER_TOLERANCE * parameters + 1e4  # the tables round to 1e4
 
 
 def _encoded_trace(trace):
@@ -75,16 +84,21 @@ def _encoded(value):
     return [_encoded(item) for item in value] if isinstance(value, tuple) else value
 
 
-def _decoded_trace(stored):
-    operations = [Operation(*_decoded(operation)) for operation in stored["operations"]]
+def _decoded_trace(stored, batch):
+    operations = [Operation(*_decoded(operation, batch)) for operation in stored["operations"]]
     calls = [Call(operations[position], "", tuple(producers), steps) for position, producers, steps in stored["calls"]]
     return EagerTrace(calls, weight_bytes=0, activation_bytes=0)
 
 
-def _decoded(value):
+def _decoded(value, batch):
     if isinstance(value, dict):
-        return TensorSpec(*_decoded(value["tensor"]))
-    return tuple(map(_decoded, value)) if isinstance(value, list) else value
+        shape, strides, dtype, item_bytes = value["tensor"]
+        return TensorSpec(_scaled(shape, batch), _scaled(strides, batch), dtype, item_bytes)
+    return tuple(_decoded(item, batch) for item in value) if isinstance(value, list) else value
+
+
+def _scaled(sizes, batch):
+    return tuple(size if size % TRACED_BATCH else size // TRACED_BATCH * batch for size in sizes)
 
 
 class SkipInitialisers(TorchDispatchMode):
@@ -104,20 +118,20 @@ def trace_network(model, rows):
     parameters = sum(parameter.numel() for parameter in network.parameters())
     traces = {}
     for row in rows.sort_values("layout").itertuples():
-        if abs(parameters - row.parameters) > PARAMETER_TOLERANCE * parameters + 1e4 or trace_key(row) in traces:
+        if not _is_same_network(parameters, row) or trace_key(row) in traces:
             continue
-        images = torch.empty(row.batch, 3, row.size, row.size, device="meta")
+        images = torch.empty(TRACED_BATCH, 3, row.size, row.size, device="meta")
         if row.layout == "nhwc":
             network = network.to(memory_format=torch.channels_last)
             images = images.to(memory_format=torch.channels_last)
         try:
             traces[trace_key(row)] = _encoded_trace(trace_eager(network, images, autocast=torch.float16))
         except TaskError as error:
-            tqdm.write(f"{model}: {error}")
-    return traces
+            print(f"{model}: {error}")
+    return {"parameters": parameters, "traces": traces}
 
 
-def main(tables, out):
+def main(tables, out, count=sys.maxsize):
     import timm
 
     warnings.simplefilter("ignore")
@@ -132,18 +146,20 @@ def main(tables, out):
     )
     # The architectures take turns, so that a run which is stopped has covered them all.
     turns = models.groupby(models.map(architectures)).cumcount()
-    for model in tqdm(models[turns.sort_values(kind="stable").index], mininterval=10):
-        path = out / f"{model}.json.gz"
-        if path.exists():
-            continue
-        try:
-            traces = trace_network(model, rows[rows["model"] == model])
-        except (RuntimeError, NotImplementedError) as error:
-            tqdm.write(f"{model} cannot be built on the meta device: {error}")
-            continue
-        text = json.dumps({"architecture": architectures[model], "traces": traces})
-        with replacing(path) as partial:
-            partial.write_bytes(gzip.compress(text.encode()))
+    chosen = models[turns.sort_values(kind="stable").index][: int(count)]
+    with progress_bars() as progress:
+        for done, model in enumerate(chosen):
+            progress("Networks", done, len(chosen))
+            path = out / f"{model}.json.gz"
+            if path.exists():
+                continue
+            try:
+                traced = trace_network(model, rows[rows["model"] == model])
+            except (RuntimeError, NotImplementedError) as error:
+                print(f"{model} cannot be built on the meta device: {error}")
+                continue
+            with replacing(path) as partial:
+                partial.write_bytes(gzip.compress(json.dumps({"architecture": architectures[model], **traced}).encode()))
 
 
 if __name__ == "__main__":
