@@ -7,6 +7,7 @@ import pytest
 from costmodel.devices.catalog import GPUS, find_gpu, gpu_of
 from costmodel.devices.log_names import named_device
 from costmodel.errors import DeviceError
+from tests.command_line import succeed
 
 
 @pytest.mark.parametrize("gpu", GPUS.values(), ids=list(GPUS))
@@ -76,3 +77,10 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(DeviceError, match=message):
         find_gpu(tmp_path / "mine.yaml")
+
+
+def test_the_command_lists_every_gpu_or_shows_the_figures_of_some(tmp_path):
+    assert set(GPUS) <= set(succeed("devices").split())
+    (tmp_path / "mine.yaml").write_text("like: t4\nunits: 20\n")
+    lines = [line.split() for line in succeed("devices", f"device=[t4,{tmp_path}/mine.yaml]").splitlines()]
+    assert ["units", "40", "20"] in lines and ["float16", "65", "32.5"] in lines
