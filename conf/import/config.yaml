@@ -1,6 +1,6 @@
 defaults: [shared, _self_]
 
-source: ???  # a file, folder or archive of Ansor, AutoTVM, MetaSchedule, Kernel Tuner or T4 logs
+source: ???  # a file, folder or archive of Ansor, AutoTVM, MetaSchedule, Kernel Tuner, T4, NeuSight or aiconfigurator logs
 out: ???  # the dataset that the records are added to
 device: null  # the name of the device that measured them; TVM's logs do not say
 task: null  # a name for the task of a Kernel Tuner or T4 file; by default the kernel's, or the file's

@@ -22,7 +22,7 @@ def run(options: Options) -> None:
         report = import_logs(source, out, device=device, task=task, progress=progress)
     if not report.statuses:
         formats = "; ".join(log_format.description for log_format in LOG_FORMATS)
-        refusal = f"{source} has no record of any format that can be read ({formats}). Logs must be JSON in UTF-8"
+        refusal = f"{source} has no record of any format that can be read ({formats}). JSON logs must be in UTF-8"
         raise DatasetError("\n".join([refusal, *_problems(report)]))
     for message in (*_problems(report), *_notes(report)):
         warnings.warn(message, stacklevel=1)

@@ -72,7 +72,7 @@ def _violations(table: pa.Table) -> Iterator[tuple[str, np.ndarray]]:
     yield "failed, yet have a latency", ~ok & table["latency_us"].is_valid().to_numpy()
     yield "are ok, yet have no positive, finite latency", ok & ~timed
 
-    timed_by_us = ok & timed & ~among("timing", ["imported"])
+    timed_by_us = ok & timed & ~among("timing", ["imported"]) & table["origin"].is_null().to_numpy()
     is_median = np.isclose(latency_us, _medians(table["runs_us"]), rtol=MEDIAN_TOLERANCE, atol=0)
     yield "have a latency that is not the median of their raw timings", timed_by_us & ~is_median
 

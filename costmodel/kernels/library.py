@@ -13,6 +13,9 @@ from typing import Any, ClassVar
 from costmodel.tasks.errors import TaskError
 
 LIBRARY_FAMILY = "library"  # the `family` of such records
+# Their `timing`. A single call between two events includes the host's time to launch it, and queued calls do not.
+SINGLE_CALLS = "events"
+QUEUED_CALLS = "graph"
 
 # The bytes of an activation and of a weight. `tfloat32` is float32 on tensor cores, and `_weights` types are
 # multiplied with bfloat16 activations.

@@ -83,7 +83,9 @@ def files_around(file: LogFile) -> Iterator[LogFile]:
 
 
 def _is_wanted(name: str) -> bool:
-    return not name.startswith(".") and not name.endswith(".parquet")
+    """Hidden files are not, and neither are a dataset's shards, which may lie among the logs."""
+    is_shard = name.endswith(".parquet") and not name.endswith("_perf.parquet")  # as aiconfigurator names its tables
+    return not name.startswith(".") and not is_shard
 
 
 def _files_in(path: Path, place: str, report: ImportReport, *, open_archives: bool) -> Iterator[LogFile]:

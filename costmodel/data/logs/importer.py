@@ -75,7 +75,7 @@ def _numbered(rows: Iterable[Row], file: LogFile, report: ImportReport) -> Itera
     """Gives each row of a file its `origin`, and its `repeat` among that file's rows of the same program."""
     counts: Counter[int] = Counter()
     for row in rows:
-        program = hash((row["task"], row["device"], row["schedule"]))
+        program = hash((row["task"], row.get("dtype"), row["device"], row["schedule"]))
         row["origin"] = file.place
         row["repeat"] = counts[program]
         counts[program] += 1
@@ -104,8 +104,9 @@ def _table(rows: list[Row]) -> pa.Table:
     present = set().union(*rows)
     columns = []
     for field in SCHEMA:
+        default = CONSTANT_COLUMNS.get(field.name)
         if field.name in present:
-            columns.append(pa.array([row.get(field.name) for row in rows], field.type))
+            columns.append(pa.array([row.get(field.name, default) for row in rows], field.type))
         else:
-            columns.append(pa.repeat(pa.scalar(CONSTANT_COLUMNS.get(field.name), field.type), len(rows)))
+            columns.append(pa.repeat(pa.scalar(default, field.type), len(rows)))
     return pa.Table.from_arrays(columns, schema=SCHEMA)
