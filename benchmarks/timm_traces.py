@@ -159,7 +159,9 @@ def main(tables, out, count=sys.maxsize):
                 print(f"{model} cannot be built on the meta device: {error}")
                 continue
             with replacing(path) as partial:
-                partial.write_bytes(gzip.compress(json.dumps({"architecture": architectures[model], **traced}).encode()))
+                partial.write_bytes(
+                    gzip.compress(json.dumps({"architecture": architectures[model], **traced}).encode())
+                )
 
 
 if __name__ == "__main__":

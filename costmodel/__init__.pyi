@@ -9,10 +9,10 @@ from .errors import ModelError as ModelError
 from .errors import TaskError as TaskError
 from .errors import TuningError as TuningError
 from .graphs.modules import extract_tasks as extract_tasks
-from .graphs.modules import predict_latency as predict_latency
 from .integrations.torch_compile import compile_summary as compile_summary
 from .kernels.parameters import InOut as InOut
 from .kernels.parameters import Output as Output
+from .latency.prediction import predict_latency as predict_latency
 from .models.features import plan_features as plan_features
 from .models.interface import CostModel as CostModel
 from .models.novelty import FarFromTraining as FarFromTraining

@@ -18,7 +18,7 @@ from collectors.errors import UserError
 
 MULTIRUN_FLAGS = ("-m", "--multirun")
 # The options that take numbers although their default is null. Any other whose default is no number takes text.
-OPTIONAL_NUMBERS = ("trials", "seconds", "steps", "batch", "workspace_bytes", "shapes")
+OPTIONAL_NUMBERS = ("trials", "seconds", "steps", "batch", "tokens", "context", "workspace_bytes", "shapes")
 NESTED_TEXT_OPTION = re.compile(r"boards\..+\.(dataset|logs|device|test|title)|hydra\.(run|sweep)\.dir")
 # Hydra's punctuation has no meaning in quotes, after a backslash, or inside `${...}`.
 QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*["]"""

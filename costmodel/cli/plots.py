@@ -24,7 +24,7 @@ BAR_INCHES = 0.11
 
 def plot_predictions(evaluation: Evaluation, path: Path) -> None:
     """Each program's predicted time against its measured one."""
-    figure, axes = _figure(evaluation.title, "measured (µs)", "predicted (µs)")
+    figure, axes = new_figure(evaluation.title, "measured (µs)", "predicted (µs)")
     for device, scored in evaluation.by_device().items():
         measured_us = np.concatenate([item.group.latency_us for item in scored])
         predicted_us = np.concatenate([item.predicted_us for item in scored])
@@ -39,7 +39,7 @@ def plot_predictions(evaluation: Evaluation, path: Path) -> None:
 
 def plot_top_k(evaluation: Evaluation, path: Path) -> None:
     """The top-k score of the model and of random picks, as k grows."""
-    figure, axes = _figure(evaluation.title, "programs measured, in the order picked (k)", "top-k score")
+    figure, axes = new_figure(evaluation.title, "programs measured, in the order picked (k)", "top-k score")
     for label, picked_us in (("the model", Scored.picked_us), ("random picks", Scored.random_us)):
         scores = [top_k(evaluation.scored, partial(picked_us, k=k)) for k in PICK_COUNTS]
         axes.plot(PICK_COUNTS, scores, marker="o", label=label)
@@ -54,29 +54,19 @@ def plot_search(result: TuneResult, path: Path) -> None:
     """Each trial's latency, and the best so far."""
     title = f"{result.task.name} on {result.device}"
     if result.predicted:
-        figure, axes = _figure(f"{title} (predicted)", "schedules, in the model's order", "predicted (µs)")
+        figure, axes = new_figure(f"{title} (predicted)", "schedules, in the model's order", "predicted (µs)")
         axes.loglog(range(1, len(result.times_us) + 1), list(result.times_us.values()), marker=".")
         figure.savefig(path)
         return
     if result.replayed:
         title += " (replayed)"
-    figure, axes = _figure(title, "trial", "latency (µs)")
+    figure, axes = new_figure(title, "trial", "latency (µs)")
     times = np.array([trial.latency_us or np.nan for trial in result.history])
     trials = np.arange(1, len(times) + 1)
     axes.scatter(trials, times, s=14, color="grey", label="each trial")
     axes.step(trials, np.fmin.accumulate(times), where="post", label="best so far")
     axes.set_ylim(bottom=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend()
-    figure.savefig(path)
-
-
-def plot_layers(layers: pd.DataFrame, title: str, path: Path) -> None:
-    """A bar for each layer of a network, coloured by where its prediction comes from."""
-    figure, axes = _figure(title, "layer, in the order run", "predicted (µs)")
-    labels = {"model": "our kernels", "roofline": "PyTorch, by roofline", "overhead": "the call itself"}
-    for source, rows in layers.groupby("source"):
-        axes.bar(rows.index, rows["predicted_us"], label=labels[str(source)])
     axes.legend()
     figure.savefig(path)
 
@@ -91,7 +81,7 @@ def plot_speed_ups(ratios: pd.DataFrame, title: str, path: Path) -> None:
     figure.savefig(path)
 
 
-def _figure(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
+def new_figure(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(6.4, 4.4), dpi=130, layout="constrained")
     axes = figure.add_subplot(title=_plain(title), xlabel=x_label, ylabel=y_label)
     axes.grid(alpha=0.25)

@@ -12,6 +12,9 @@ KIB = 1 << 10
 GIB = 1 << 30
 # `vector` is float32 outside the matrix units. The others are the rates of a matrix product of that dtype.
 RATES = ("vector", "float32", "tfloat32", "float16", "bfloat16", "float8", "int8", "float4")
+# These have error correction on by default, and its codes take a sixteenth of their memory.
+INLINE_ECC_GPUS = ("p4", "p40", "t4", "a10", "a10g", "a40", "l4", "l20", "l40", "l40s")
+RESERVED_BYTES = 600 << 20  # about what the driver, a context and the libraries' workspaces take
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +55,12 @@ class Gpu:
     @property
     def memory_bytes(self) -> int:
         return int(self.memory_gb * GIB)
+
+    @property
+    def free_memory_bytes(self) -> int:
+        """What a program's tensors can have."""
+        ecc_bytes = self.memory_bytes // 16 if self.name in INLINE_ECC_GPUS else 0
+        return max(0, self.memory_bytes - ecc_bytes - RESERVED_BYTES)
 
     def peak_tflops(self, dtype: str) -> float:
         """The peak of a matrix product. A dtype without matrix instructions is computed in float32."""

@@ -7,6 +7,7 @@ import torch
 
 from costmodel.tasks.errors import TaskError
 
+DEFAULT_TOKENS = 128
 DEFAULT_IMAGE_SIDE = 224
 AUDIO_SAMPLES_PER_TOKEN = 320  # as in wav2vec 2.0
 MAX_ERROR_CHARACTERS = 400
@@ -38,8 +39,9 @@ def build_model(config: Any, device: str = "meta") -> torch.nn.Module:
     return model.eval()
 
 
-def example_inputs(model: Any, batch: int, tokens: int, context: int = 0) -> dict[str, Any]:
+def example_inputs(model: Any, batch: int = 1, tokens: int | None = None, context: int = 0) -> dict[str, Any]:
     """The keyword inputs of one forward pass over `tokens` tokens, after `context` earlier ones that are cached."""
+    tokens = tokens or (1 if context else DEFAULT_TOKENS)
     config = model.config
     floats = {"device": model.device, "dtype": model.dtype}
     token_ids = torch.ones(batch, tokens, dtype=torch.long, device=model.device)

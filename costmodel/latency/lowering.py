@@ -79,9 +79,9 @@ def _pass(operator: str, inputs: list[TensorSpec], output: TensorSpec, strided: 
 
 def _pointwise(operation: Operation) -> Iterator[Launch]:
     output = operation.outputs[0]
-    inputs = [spec for spec in operation.inputs if spec.shape]  # a scalar is passed by value
+    inputs = operation.inputs
     if operation.name in ("copy", "fill", "zero"):
-        inputs = inputs[1:] if output.shape else inputs  # the first is only written
+        inputs = inputs[1:]  # the first is only written
     yield _pass(operation.name, inputs, output, strided=not all(_lies_like(spec, output) for spec in inputs))
 
 

@@ -177,7 +177,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _read_back(self, operator: Any, facts: OperatorFacts, args: Any, kwargs: Any, tensors: list[Any]) -> Any:
-        self._add_call(Operation(READ_BACK, (("self", _frozen(tensors[0])),), ()), tensors)
+        self._add_call(Operation(READ_BACK, (("self", _spec(tensors[0])),), ()), tensors)
         deciding = _tensors_in(args[1]) if facts.name == "index" else tensors
         if not self._values.knows(deciding):
             return self._guess(facts)
@@ -287,13 +287,13 @@ def _meta_tensor(spec: TensorSpec) -> torch.Tensor:
 def _frozen(value: Any) -> Any:
     """A key for an argument. 1 and 1.0 are equal in Python, but give results of different dtypes."""
     if isinstance(value, torch.Tensor):
-        return _spec(value)
+        return _spec(value), value.is_meta
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else (value, type(value))
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return _spec(value)
+        return _spec(value) if value.is_meta or value.dim() else "scalar"  # the host's is passed by value
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))
     return value if value is None or isinstance(value, bool | int | float) else str(value)

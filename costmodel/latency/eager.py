@@ -1,0 +1,96 @@
+"""The predicted latency of eager PyTorch on a GPU."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from costmodel.devices.gpu import GIB, Gpu
+from costmodel.kernels.library import LibraryKernel
+from costmodel.latency.kernel_times import kernel_predictions
+from costmodel.latency.launch_graph import LaunchGraph
+from costmodel.latency.lowering import Launch
+from costmodel.latency.operations import EagerTrace, Operation
+from costmodel.latency.rows import UNCALIBRATED_SPREAD, Row
+from costmodel.latency.timeline import HOST_SPREAD
+from costmodel.models.library.prediction import KernelPrediction, predict_kernels
+from costmodel.models.novelty import FarFromTraining
+from costmodel.models.registry import ModelLike
+
+NOTABLE_SHARE = 0.05  # of the total time
+
+
+def eager_table(trace: EagerTrace, gpu: Gpu, model: ModelLike | None = None, tfloat32: bool = False) -> pd.DataFrame:
+    """A row for each launch. Its `attrs` say how much memory the pass needs, and whether the GPU has that."""
+    graph = LaunchGraph.of(trace)
+    if tfloat32:
+        graph = graph.with_tfloat32_products()
+    predictions = kernel_predictions([launch.kernel for launch in graph.launches], gpu, model)
+    idle_us = graph.idle_us(np.array([prediction.time_us for prediction in predictions]))
+    rows = [
+        _row(launch, prediction, idle, call.module, _shapes(call.operation))
+        for launch, call, prediction, idle in zip(graph.launches, graph.calls, predictions, idle_us, strict=True)
+    ]
+    table = pd.DataFrame(rows, columns=Row._fields)
+    table.attrs = {"weight_bytes": trace.weight_bytes, "activation_bytes": trace.activation_bytes}
+    table.attrs["fits"] = _check_memory(trace, gpu)
+    _warn_of_unknown_operators(table)
+    return table
+
+
+def kernel_table(kernel: LibraryKernel, gpu: Gpu, model: ModelLike | None = None) -> pd.DataFrame:
+    """One row, for the GPU's time alone, with nothing in the cache."""
+    (prediction,) = predict_kernels([kernel], gpu, model)
+    launch = Launch(kernel.name.partition("-")[0], kernel, read_bytes=0, written_bytes=0)
+    return pd.DataFrame([_row(launch, prediction, idle_us=0, module="", shapes="")])
+
+
+def _row(launch: Launch, prediction: KernelPrediction, idle_us: float, module: str, shapes: str) -> Row:
+    """The time for which the GPU waits for a launch counts as that launch's."""
+    gpu_us = prediction.time_us
+    if not launch.has_rule:  # it reads and writes that much, but may do far more
+        prediction = replace(prediction, source="roofline", high_us=prediction.high_us * UNCALIBRATED_SPREAD)
+    total_us = gpu_us + idle_us
+    low_us = prediction.low_us
+    high_us = prediction.high_us
+    if idle_us > 0:  # a faster or slower kernel would only wait longer or less
+        low_us = max(low_us, total_us / HOST_SPREAD)
+        high_us = max(high_us, total_us * HOST_SPREAD)
+    return Row(
+        layer=launch.operator,
+        task=launch.kernel.name if launch.has_rule else None,
+        source="overhead" if idle_us > gpu_us and launch.has_rule else prediction.source,
+        predicted_us=total_us,
+        low_us=low_us,
+        high_us=high_us,
+        bound="host" if idle_us > 0 else prediction.bound,
+        module=module,
+        shapes=shapes,
+        kernel_us=gpu_us,
+    )
+
+
+def _shapes(operation: Operation) -> str:
+    return " -> ".join(" ".join(map(str, side)) for side in (operation.inputs, operation.outputs[:1]))
+
+
+def _check_memory(trace: EagerTrace, gpu: Gpu) -> bool:
+    """Whether the pass fits in the GPU's memory. It warns if not."""
+    free_bytes = gpu.free_memory_bytes
+    if trace.weight_bytes + trace.activation_bytes <= free_bytes:
+        return True
+    needs = f"the weights ({trace.weight_bytes / GIB:,.1f} GiB)"
+    if trace.weight_bytes <= free_bytes:
+        needs += f" and the activations ({trace.activation_bytes / GIB:,.1f} GiB)"
+    usable = f"{free_bytes / GIB:,.1f} GiB that {gpu.name} has free"
+    warnings.warn(f"{needs} will not fit in the {usable}; the times are as if they did", stacklevel=4)
+    return False
+
+
+def _warn_of_unknown_operators(table: pd.DataFrame) -> None:
+    unknown = table[table["source"] == "roofline"]
+    if unknown["predicted_us"].sum() > NOTABLE_SHARE * table["predicted_us"].sum():
+        operators = ", ".join(unknown["layer"].unique())
+        message = f"{operators}: counted only by the bytes that are read and written, so the time may be far longer"
+        warnings.warn(message, FarFromTraining, stacklevel=4)
