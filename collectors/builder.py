@@ -5,7 +5,7 @@ import json
 import os
 import platform
 import queue
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -19,8 +19,9 @@ from collectors.measurement import BuildReport, Measurement, Status
 from collectors.program import Launch, Program, Scratch, Source
 from collectors.progress import Progress, silent
 
-START_LIMIT_S = 120
-LOG_CHARACTERS = 2000
+START_LIMIT_S = 120  # for a child process to start
+MAX_LOG_CHARACTERS = 2000
+BINARY_SUFFIX = {"c": "so", "cuda": "cubin"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,7 @@ class Executable:
 
     @property
     def report(self) -> BuildReport:
-        """The time of all its builds, and the rest of the one with most registers."""
+        """The report of its step with the most registers, but with the compile time of all steps."""
         reports = [binary.report for binary in dict.fromkeys(binary for binary, _ in self.steps)]
         fullest = max(reports, key=lambda report: report.registers or 0)
         return replace(fullest, compile_s=round(sum(report.compile_s for report in reports), 3))
@@ -58,22 +59,18 @@ def cache_key(source: Source) -> str:
 
 
 class Builder:
+    """`limit_s` is the longest that one source may take to compile."""
+
     def __init__(self, limit_s: float = 60) -> None:
         self.limit_s = limit_s
         self._folder = cache_folder() / "binaries"
         self._known: dict[Source, Built] = {}
 
     def build(self, sources: Iterable[Source], progress: Progress = silent) -> dict[Source, Built]:
+        """Each source's binary, or how its build failed."""
         distinct = list(dict.fromkeys(sources))
         for source in distinct:
-            known = self._known.get(source)
-            if isinstance(known, Binary) and not Path(known.path).exists():  # evicted since it was last used
-                del self._known[source]
-            if source not in self._known and (binary := self._cached(source)):
-                self._known[source] = binary
-            if isinstance(built := self._known.get(source), Binary):
-                mark_used(Path(built.path))
-                mark_used(Path(built.path).with_suffix(".json"))
+            self._look_up(source)
         missing = [source for source in distinct if source not in self._known]
         if missing:
             trim_cache(self._folder.parent)
@@ -81,17 +78,9 @@ class Builder:
         return {source: self._known[source] for source in distinct}
 
     def link(self, programs: Sequence[Program], progress: Progress = silent) -> list[Executable | Measurement]:
+        """Builds programs. One with a step that does not build gives that failure."""
         built = self.build((source for program in programs for source in program.sources), progress)
-
-        def linked(program: Program) -> Executable | Measurement:
-            steps = []
-            for step in program.steps:
-                if isinstance(binary := built[step.source], Measurement):
-                    return binary
-                steps.append((binary, step.launch))
-            return Executable(tuple(steps))
-
-        return list(map(linked, programs))
+        return [_linked(program, built) for program in programs]
 
     def require(self, source: Source) -> Binary:
         """Builds a source that has no reason to fail, so that a failure is the machine's."""
@@ -99,6 +88,17 @@ class Builder:
         if isinstance(built, Measurement):
             raise DeviceError(f"the compiler fails on a known good source ({built.status}):\n{built.message}")
         return built
+
+    def _look_up(self, source: Source) -> None:
+        """Brings what is known of a source into line with the cache, and marks its entry as used."""
+        known = self._known.get(source)
+        if isinstance(known, Binary) and not Path(known.path).exists():  # evicted since it was last used
+            del self._known[source]
+        built = self._known.get(source) or self._cached(source)
+        if isinstance(built, Binary):
+            self._known[source] = built
+            mark_used(Path(built.path))
+            mark_used(Path(built.path).with_suffix(".json"))
 
     def _compile_all(self, sources: list[Source], progress: Progress) -> None:
         idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
@@ -108,7 +108,8 @@ class Builder:
             try:
                 child = idle.get_nowait()
             except queue.Empty:
-                children.append(child := Child("collectors.compilers"))
+                child = Child("collectors.compilers")
+                children.append(child)
             built = self._compile(child, source)
             if isinstance(built, Binary):
                 idle.put(child)
@@ -118,7 +119,8 @@ class Builder:
 
         pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
         try:
-            for done, (source, built) in enumerate(zip(sources, pool.map(compile_one, sources), strict=True), 1):
+            outcomes = zip(sources, pool.map(compile_one, sources), strict=True)
+            for done, (source, built) in enumerate(outcomes, 1):
                 self._known[source] = built
                 progress("Compiling", done, len(sources))
         finally:
@@ -137,7 +139,7 @@ class Builder:
         except TimeoutError:
             return Measurement(status=Status.BUILD_TIMEOUT, message=f"not built within {self.limit_s:g} s")
         except ChildDied as death:
-            if "No space left on device" in str(death):
+            if compilers.DISK_FULL in str(death):
                 raise DeviceError("no space is left in the temporary folder, which the compiler needs") from None
             return Measurement(status=Status.COMPILE_ERROR, message=f"the compiler {death}")
         report = BuildReport(
@@ -147,7 +149,7 @@ class Builder:
             spill_bytes=compiled.reported(r"(\d+) bytes spill stores"),
         )
         if compiled.binary is None:
-            return Measurement(status=Status.COMPILE_ERROR, message=compiled.log[:LOG_CHARACTERS], build=report)
+            return Measurement(status=Status.COMPILE_ERROR, message=compiled.log[:MAX_LOG_CHARACTERS], build=report)
         try:
             return _store(self._folder, source, compiled.binary, report)
         except OSError as error:
@@ -155,7 +157,20 @@ class Builder:
             return _store(process_folder(), source, compiled.binary, report)
 
     def _cached(self, source: Source) -> Binary | None:
-        return _load(self._folder, source) or (_load(process_folder(), source) if has_process_folder() else None)
+        binary = _load(self._folder, source)
+        if binary is None and has_process_folder():
+            return _load(process_folder(), source)
+        return binary
+
+
+def _linked(program: Program, built: Mapping[Source, Built]) -> Executable | Measurement:
+    steps = []
+    for step in program.steps:
+        binary = built[step.source]
+        if isinstance(binary, Measurement):
+            return binary
+        steps.append((binary, step.launch))
+    return Executable(tuple(steps))
 
 
 def _store(folder: Path, source: Source, binary: bytes, report: BuildReport) -> Binary:
@@ -172,11 +187,12 @@ def _load(folder: Path, source: Source) -> Binary | None:
     path = _path(folder, source)
     try:
         entry = json.loads(path.with_suffix(".json").read_bytes())
-        whole = entry["sha256"] == hashlib.sha256(path.read_bytes()).hexdigest()
-        return Binary(str(path), source.entry, BuildReport(**entry["report"])) if whole else None
+        if entry["sha256"] != hashlib.sha256(path.read_bytes()).hexdigest():
+            return None
+        return Binary(str(path), source.entry, BuildReport(**entry["report"]))
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
 def _path(folder: Path, source: Source) -> Path:
-    return folder / f"{cache_key(source)}.{'so' if source.language == 'c' else 'cubin'}"
+    return folder / f"{cache_key(source)}.{BINARY_SUFFIX[source.language]}"

@@ -47,20 +47,23 @@ class CheckData:
     def copies(self, cache: CacheMode, allocate: Callable[[Buffer], Memory]) -> list[list[Memory]]:
         """The buffers of each launch. Warm launches share all that they do not have to restore."""
         first = [allocate(buffer) for buffer in self.buffers]
-        return [first] + [
-            [
-                allocate(buffer) if cache is CacheMode.COLD or buffer.updated else shared
-                for buffer, shared in zip(self.buffers, first, strict=True)
-            ]
-            for _ in range(self.launches - 1)
-        ]
+        copies = [first]
+        for _ in range(1, self.launches):
+            copy = []
+            for buffer, memory in zip(self.buffers, first, strict=True):
+                is_shared = cache is CacheMode.WARM and not buffer.updated
+                copy.append(memory if is_shared else allocate(buffer))
+            copies.append(copy)
+        return copies
 
 
 def dtype_of(name: str | None) -> np.dtype:
+    """`np.dtype`, which also knows bfloat16."""
     return np.dtype(_bfloat16_library().bfloat16 if name == "bfloat16" else name)
 
 
 def limits(dtype: np.dtype) -> np.finfo:
+    """`np.finfo`, which also knows bfloat16."""
     return np.finfo(dtype) if dtype.kind == "f" else _bfloat16_library().finfo(dtype)
 
 
@@ -71,13 +74,15 @@ def _bfloat16_library() -> Any:
 
 
 def expected_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype in which an output's reference is kept, so that it is not rounded like the output itself."""
     return np.dtype(np.float32) if dtype == np.float16 else dtype
 
 
 def relative_error(got: np.ndarray, buffer: Buffer) -> float:
     """The largest error as a share of the buffer's scale. A NaN, or any wrong integer, counts as infinite."""
     assert buffer.expected is not None
-    got, expected = got.ravel(), buffer.expected.ravel()
+    got = got.ravel()
+    expected = buffer.expected.ravel()
     if buffer.dtype.kind in "iu":
         return 0.0 if np.array_equal(got, expected) else np.inf
     with np.errstate(all="ignore"):

@@ -21,11 +21,12 @@ sys.path.append(sys.argv[1])
 from collectors.child import run
 run(importlib.import_module(sys.argv[2]).serve, int(sys.argv[3]))
 """
-LAST_WORDS_BYTES = 1000
+MAX_STDERR_BYTES = 1000  # the end of it goes into the message when a child dies
+EXIT_LIMIT_S = 2
 
 
 class ChildDied(Exception):
-    pass
+    """Its message says how, and ends with what the child last wrote to standard error."""
 
 
 class Child:
@@ -33,13 +34,13 @@ class Child:
 
     def __init__(self, module: str, environment: Mapping[str, str] | None = None) -> None:
         self._connection, theirs = Pipe()
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", BOOT, str(Path(__file__).parents[1]), module, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
-                stderr=self._output,
+                stderr=self._stderr,
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, **(environment or {})},
                 start_new_session=True,
@@ -64,18 +65,22 @@ class Child:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
         self._connection.close()
-        self._output.close()
+        self._stderr.close()
 
     def _cause_of_death(self) -> str:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(2)
+            self._process.wait(EXIT_LIMIT_S)
         code = self._process.returncode
-        cause = f"killed by a signal: {signal.strsignal(-code)}" if code and code < 0 else f"exited with status {code}"
-        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - LAST_WORDS_BYTES))
-        return f"{cause}\n{self._output.read().decode(errors='replace')}".strip()
+        was_killed = code is not None and code < 0
+        cause = f"killed by a signal: {signal.strsignal(-code)}" if was_killed else f"exited with status {code}"
+        written_bytes = self._stderr.seek(0, os.SEEK_END)
+        self._stderr.seek(max(0, written_bytes - MAX_STDERR_BYTES))
+        return f"{cause}\n{self._stderr.read().decode(errors='replace')}".strip()
 
 
 def run(serve: Callable[[Connection], None], descriptor: int) -> None:
+    """The body of a child. `descriptor` is its end of the connection."""
+
     def die_with_parent() -> None:
         os.read(0, 1)  # returns when the parent's end closes, even while a kernel hangs the main thread
         os.killpg(0, signal.SIGKILL)

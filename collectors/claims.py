@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from collectors.check_data import CheckData
 from collectors.device import Device
@@ -44,14 +44,13 @@ class Claim:
 def claims(
     folder: Path, assignments: Sequence[Assignment], device: Device, cache: CacheMode, repeats: int
 ) -> Iterator[Claim]:
-    """Passes over the tasks that others hold, then waits for each of those in case its holder has died."""
+    """Claims each task in turn. Those that other jobs hold come last, and are waited for in case the holder dies."""
     turns = [(assignment, repeat) for repeat in range(repeats) for assignment in assignments]
     for wait in (False, True):
         held_by_others = []
         for assignment, repeat in turns:
-            labels, lock = assignment.labels, ExitStack()
-            name = hashlib.sha256(repr((labels.task, labels.dtype, device.name, cache.value)).encode()).hexdigest()[:16]
-            if lock.enter_context(locked(folder / ".locks" / name, wait=wait)):
+            lock = ExitStack()
+            if lock.enter_context(locked(_lock_path(folder, assignment.labels, device, cache), wait=wait)):
                 yield _with_recorded(Claim(assignment, repeat, lock), folder, device, cache)
             else:
                 lock.close()
@@ -59,22 +58,33 @@ def claims(
         turns = held_by_others
 
 
+def _lock_path(folder: Path, labels: TaskLabels, device: Device, cache: CacheMode) -> Path:
+    key = repr((labels.task, labels.dtype, device.name, cache.value))
+    return folder / ".locks" / hashlib.sha256(key.encode()).hexdigest()[:16]
+
+
 def _with_recorded(claim: Claim, folder: Path, device: Device, cache: CacheMode) -> Claim:
+    """Adds to a claim what the dataset already has of it."""
     labels = claim.assignment.labels
-    columns = ["dtype", "device", "cache", "repeat", "compiler", "driver", *ProgramId._fields]
-    for path in list_shards(folder, [labels.task]):
+    setting = {"dtype": labels.dtype, "device": device.name, "cache": cache.value, "repeat": claim.repeat}
+    for row in _stored_rows(folder, labels.task, [*setting, "compiler", "driver", *ProgramId._fields]):
+        if setting.items() <= row.items():
+            claim.recorded.add(ProgramId(row["family"], row["family_version"], row["schedule"]))
+            if row["compiler"]:
+                claim.toolchains.add((row["compiler"], row["driver"]))
+    return claim
+
+
+def _stored_rows(folder: Path, task: str, columns: list[str]) -> Iterator[dict[str, Any]]:
+    """A task's rows. A damaged shard is set aside, and gives none."""
+    for path in list_shards(folder, [task]):
         try:
             # Every column is read, so that damage anywhere in these rows is found now.
-            tables = [table.select(columns) for table in read_shard(path, tasks=[labels.task])]
+            tables = [table.select(columns) for table in read_shard(path, tasks=[task])]
         except DamagedShard as damage:
             set_aside(damage)
             continue
         except FileNotFoundError:  # another job has just set it aside
             continue
         for table in tables:
-            for *setting, compiler, driver, family, version, schedule in zip(*table.to_pydict().values(), strict=True):
-                if setting == [labels.dtype, device.name, cache.value, claim.repeat]:
-                    claim.recorded.add(ProgramId(family, version, schedule))
-                    if compiler:
-                        claim.toolchains.add((compiler, driver))
-    return claim
+            yield from table.to_pylist()

@@ -21,7 +21,7 @@ from collectors.program import Program
 from collectors.progress import Progress, silent
 from collectors.worker import Load, Start, Worker, WorkerThread
 
-PATIENCE = 4  # how much slower than the checked launch the timed ones may be
+MAX_SLOWDOWN = 4  # how much slower than the checked launch the timed ones may be
 CHECK_BYTES_PER_S = 100e6  # checking and restoring outputs is not the program's time
 
 
@@ -66,7 +66,10 @@ class Collector:
         self._loaded = None
 
     def take_worker(self, other: "Collector") -> None:
-        """Of the same target. All else starts afresh, since the cache folder or the compiler may have changed."""
+        """Takes over the worker of another collector of this target.
+
+        Nothing else is taken, since the cache folder or the compiler may have changed.
+        """
         self._worker = other._worker
         self._usual_probe_us = other._usual_probe_us
         other._worker = None
@@ -162,7 +165,8 @@ class Collector:
         try:
             answer = worker.receive(check_limit_s)
             if isinstance(answer, float):  # what the checked launch took, from which the timed ones get their limit
-                answer = worker.receive(check_limit_s + PATIENCE * answer * (data.launches + 1) * MAX_REPLAYS)
+                most_launches = (data.launches + 1) * MAX_REPLAYS
+                answer = worker.receive(check_limit_s + MAX_SLOWDOWN * answer * most_launches)
         except TimeoutError:
             return Measurement(status=Status.RUN_TIMEOUT, message=f"a launch took more than {limit_s:g} s")
         except ChildDied as death:
@@ -176,7 +180,7 @@ class Collector:
             if self._worker:
                 try:
                     return self._load(self._worker, data)
-                except (ChildDied, TimeoutError):  # of damage that an earlier program did
+                except (ChildDied, TimeoutError):  # an earlier program has damaged it
                     self.close()
             try:
                 return self._load(self._start_worker(), data)

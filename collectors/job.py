@@ -26,7 +26,7 @@ from collectors.progress import Progress, silent
 from collectors.records import ProgramId, measured_columns, shared_columns
 from collectors.shards import FLUSH_S, ShardWriter, opened_for_writing
 
-STOP_LIMIT_S = 2
+STOP_LIMIT_S = 2  # for the devices' threads to end
 POLL_S = FLUSH_S / 2
 OVERDUE_S = 1.5 * FLUSH_S  # rows this old are waiting for a program that hangs
 TASKS_AHEAD = 3  # whose references the host computes while a GPU measures
@@ -38,6 +38,8 @@ class Stopped(Exception):
 
 @dataclass
 class Report:
+    """What one run of a job did."""
+
     statuses: Counter[str] = field(default_factory=Counter)  # of the rows that this run added
     flagged: int = 0
     skipped: dict[str, str] = field(default_factory=dict)  # task: why it could not be loaded
@@ -152,9 +154,9 @@ class Job:
         self._warn_of_mixed_toolchains(work, target)
         collector.build(work.programs, self._advance)
         shared = shared_columns(labels, data, target, self.settings.cache, work.claim.repeat)
-        turn = collector.platform.programs_per_turn
-        for first in range(0, len(work.programs), turn):
-            with closing(collector.measure(data, work.programs[first : first + turn])) as results:
+        per_turn = collector.platform.programs_per_turn
+        for first in range(0, len(work.programs), per_turn):
+            with closing(collector.measure(data, work.programs[first : first + per_turn])) as results:
                 for index, result in enumerate(results, first):
                     with collector.phase("storing"):
                         writer.add(shared | measured_columns(work.pending[index], result))
@@ -170,7 +172,8 @@ class Job:
     def _count(self, result: Measurement, data: CheckData) -> None:
         with self._counting:
             self._report.statuses[result.status] += 1
-            self._report.flagged += bool(result.flags)
+            if result.flags:
+                self._report.flagged += 1
             self._report.kernel_s += sum(result.runs_us) * data.launches / 1e6
 
     def _advance(self, label: str, done: int, total: int) -> None:

@@ -36,6 +36,8 @@ class Scratch:
 
 @dataclass(frozen=True, slots=True)
 class Value:
+    """An argument that is passed by value, as its bytes."""
+
     raw: bytes
 
 
@@ -65,15 +67,17 @@ class Launch:
 
     @property
     def scratch(self) -> list[Scratch]:
-        places = (a.buffer if isinstance(a, TensorMap) else a for a in self.arguments)
+        places = (argument.buffer if isinstance(argument, TensorMap) else argument for argument in self.arguments)
         return list(dict.fromkeys(place for place in places if isinstance(place, Scratch)))
 
     def moved(self, to: Callable[[Pointer | Scratch], Pointer | Scratch]) -> "Launch":
         """The same launch on other memory."""
 
         def move(argument: Argument) -> Argument:
+            if isinstance(argument, Value):
+                return argument
             if not isinstance(argument, TensorMap):
-                return argument if isinstance(argument, Value) else to(argument)
+                return to(argument)
             place = to(argument.buffer if isinstance(argument.buffer, Scratch) else Pointer(argument.buffer))
             return replace(argument, buffer=place if isinstance(place, Scratch) else place.buffer)
 
@@ -107,4 +111,5 @@ class Program:
 
     @property
     def workspace_bytes(self) -> int:
-        return sum(scratch.size_bytes for scratch in {s for step in self.steps for s in step.launch.scratch})
+        needs = {need for step in self.steps for need in step.launch.scratch}
+        return sum(need.size_bytes for need in needs)

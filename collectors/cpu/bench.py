@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,16 @@ from collectors.device import Target
 from collectors.measurement import CacheMode
 from collectors.program import Scratch
 
-STALL_SHARE = 0.05  # of a replay, spent waiting for a core
+# A replay counts as stalled if it spent more than this share of its time, plus the margin, without a core.
+STALL_SHARE = 0.05
+STALL_MARGIN_US = 20  # for the clocks, which are not read at the same moment
+EVICTION_L2_SIZES = 4  # each thread reads so many times its L2 cache, to empty it
+
+
+class BoundLaunch(NamedTuple):
+    entry: Any  # the C function
+    arguments: ctypes.Array[ctypes.c_void_p]
+    is_timed: bool
 
 
 class CpuBench:
@@ -25,39 +35,28 @@ class CpuBench:
 
     def __init__(self, target: Target, harness: Binary) -> None:
         self._threads = target.device.units
-        self._harness = ctypes.CDLL(harness.path)
-        self._harness.probe_us.restype = self._harness.replay_us.restype = ctypes.c_double
-        pointer = ctypes.c_void_p
-        self._harness.replay_us.argtypes = [pointer, pointer, ctypes.c_int, pointer, ctypes.c_long, ctypes.c_int]
-        self._filler = np.ones(4 * target.device.l2_bytes, np.uint8)
+        self._harness = _load_harness(harness)
+        self._eviction_buffer = np.ones(EVICTION_L2_SIZES * target.device.l2_bytes, np.uint8)
 
     def load(self, data: CheckData, cache: CacheMode) -> None:
-        self._copies: list[list[GuardedMemory]] = []
+        self._copies: list[list[GuardedMemory]] = []  # frees the last task's before the next are allocated
         self._scratch: dict[Scratch, GuardedMemory] = {}
-        self._buffers, self._cold = data.buffers, cache is CacheMode.COLD
+        self._buffers = data.buffers
+        self._cold = cache is CacheMode.COLD
         self._copies = data.copies(cache, _allocate)
 
     def prepare(self, program: Executable) -> None:
         """The host is the device, so nothing can be done ahead."""
 
     def select(self, program: Executable) -> None:
+        # They are kept, because the packed arguments point into them.
         self._launchers = [CpuLauncher(binary, launch) for binary, launch in program.steps]
-        self._scratch = {need: self._scratch_memory(need) for _, launch in program.steps for need in launch.scratch}
-        self._calls = [
-            [
-                (
-                    launcher.entry,
-                    launcher.pack([m.address for m in copy], lambda need: self._scratch[need].address),
-                    launch.once,
-                )
-                for launcher, (_, launch) in zip(self._launchers, program.steps, strict=True)
-            ]
-            for copy in self._copies
-        ]
+        self._scratch = {need: self._scratch_memory(need) for need in program.scratch}
+        self._launches = [self._bind(program, copy) for copy in self._copies]
 
     def launch_once(self) -> None:
-        for entry, packed, _ in self._calls[0]:
-            entry(packed)
+        for launch in self._launches[0]:
+            launch.entry(launch.arguments)
 
     def take_error(self) -> float:
         errors = [0.0 if memory.margins_intact() else np.inf for memory in self._scratch.values()]
@@ -65,7 +64,7 @@ class CpuBench:
             if buffer.expected is not None:
                 got = memory.bytes.view(buffer.dtype)
                 errors.append(relative_error(got, buffer) if memory.margins_intact() else np.inf)
-                _fill(memory, buffer)
+                _reset(memory, buffer)
         return max(errors)
 
     def replay(self, count: int, meanwhile: Callable[[], None] = lambda: None) -> list[Replay]:
@@ -79,20 +78,40 @@ class CpuBench:
     def clocks(self, *, fresh: bool = False) -> None:
         return None
 
+    def _bind(self, program: Executable, buffers: list[GuardedMemory]) -> list[BoundLaunch]:
+        addresses = [memory.address for memory in buffers]
+        bound = []
+        for launcher, (_, launch) in zip(self._launchers, program.steps, strict=True):
+            arguments = launcher.pack(addresses, lambda need: self._scratch[need].address)
+            bound.append(BoundLaunch(launcher.entry, arguments, is_timed=not launch.once))
+        return bound
+
     def _replay(self) -> Replay:
+        """Runs the program once on each copy of the buffers."""
+        self._restore_updated_buffers()
+        timed = [launch for launches in self._launches for launch in launches if launch.is_timed]
+        pointers = ctypes.c_void_p * len(timed)
+        entries = pointers(*(ctypes.cast(launch.entry, ctypes.c_void_p) for launch in timed))
+        arguments = pointers(*(ctypes.addressof(launch.arguments) for launch in timed))
+        eviction_address = self._eviction_buffer.ctypes.data
+        eviction_bytes = self._eviction_buffer.size if self._cold else 0
+
+        queued_before_us = _queued_us()
+        cpu_before_s = time.process_time()
+        wall_us = self._harness.replay_us(
+            entries, arguments, len(timed), eviction_address, eviction_bytes, self._threads
+        )
+        idle_us = wall_us - 1e6 * (time.process_time() - cpu_before_s)  # stopped, or swapped out
+        queued_us = _queued_us() - queued_before_us
+
+        stalled = max(queued_us, idle_us) > STALL_SHARE * wall_us + STALL_MARGIN_US
+        return Replay(wall_us / len(self._copies), stalled)
+
+    def _restore_updated_buffers(self) -> None:
         for copy in self._copies:
             for buffer, memory in zip(self._buffers, copy, strict=True):
                 if buffer.updated:
-                    _fill(memory, buffer)
-        timed = [(entry, packed) for calls in self._calls for entry, packed, once in calls if not once]
-        addresses = ctypes.c_void_p * len(timed)
-        entries = addresses(*(ctypes.cast(entry, ctypes.c_void_p) for entry, _ in timed))
-        arguments = addresses(*(ctypes.addressof(packed) for _, packed in timed))
-        filler = self._filler.ctypes.data, self._filler.size if self._cold else 0
-        queued_us, cpu_s = _queued_us(), time.process_time()
-        total_us = self._harness.replay_us(entries, arguments, len(timed), *filler, self._threads)
-        idle_us = total_us - 1e6 * (time.process_time() - cpu_s)  # stopped, or swapped out
-        return Replay(total_us / len(self._calls), max(_queued_us() - queued_us, idle_us) > STALL_SHARE * total_us + 20)
+                    _reset(memory, buffer)
 
     def _scratch_memory(self, need: Scratch) -> GuardedMemory:
         # Exactly the size asked for, so that a program which needs more than it declares is caught.
@@ -102,18 +121,30 @@ class CpuBench:
         return memory
 
 
+def _load_harness(harness: Binary) -> ctypes.CDLL:
+    """Loads harness.c, and declares its two functions."""
+    library = ctypes.CDLL(harness.path)
+    pointer = ctypes.c_void_p
+    library.probe_us.restype = ctypes.c_double
+    library.replay_us.restype = ctypes.c_double
+    library.replay_us.argtypes = [pointer, pointer, ctypes.c_int, pointer, ctypes.c_long, ctypes.c_int]
+    return library
+
+
 def _allocate(buffer: Buffer) -> GuardedMemory:
     memory = GuardedMemory(buffer.size_bytes)
-    _fill(memory, buffer)
+    _reset(memory, buffer)
     if buffer.expected is None:
         memory.make_read_only()
     return memory
 
 
-def _fill(memory: GuardedMemory, buffer: Buffer) -> None:
-    memory.bytes[:] = (
-        POISON_BYTE[buffer.dtype.kind] if buffer.initial is None else buffer.initial.ravel().view(np.uint8)
-    )
+def _reset(memory: GuardedMemory, buffer: Buffer) -> None:
+    """Gives a buffer its initial values, or poisons it if it has none."""
+    if buffer.initial is None:
+        memory.bytes[:] = POISON_BYTE[buffer.dtype.kind]
+    else:
+        memory.bytes[:] = buffer.initial.ravel().view(np.uint8)
 
 
 def _queued_us() -> float:
@@ -121,5 +152,6 @@ def _queued_us() -> float:
     total_ns = 0
     for thread in Path("/proc/self/task").iterdir():
         with suppress(OSError):  # the thread has ended, or this kernel keeps no such count
-            total_ns += int((thread / "schedstat").read_bytes().split()[1])
+            _running_ns, queued_ns, _turns = (thread / "schedstat").read_bytes().split()
+            total_ns += int(queued_ns)
     return total_ns / 1e3

@@ -13,49 +13,84 @@ ISA_FLAGS = {"avx512": {"avx512f", "avx2", "fma"}, "avx2": {"avx2", "fma"}, "por
 # Virtual machines often hide these. They only steer plans, never results.
 USUAL_CACHE_BYTES = {1: 32 << 10, 2: 1 << 20, 3: 32 << 20}
 USUAL_CLOCK_MHZ = 2500
+MODEL_NAME_FILLER = re.compile(r"\((R|TM)\)| CPU| @.*| \d+-Core| Processor")
+CGROUP_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 
 
 def cpu_target(threads: int | None = None) -> Target:
+    """This host's CPU, with so many threads. By default it has all that this process may use."""
     if platform.system() != "Linux":
         raise DeviceError(f"measuring needs Linux, and this is {platform.system()}")
-    available = _usable_cpus()
-    if threads is not None and not 1 <= threads <= available:
-        raise DeviceError(f"cpu:{threads} was asked for, but this process may use 1 to {available} CPUs")
-    asked = re.match(r"[1-9][0-9]*", os.environ.get("OMP_NUM_THREADS", ""))
-    units = threads or min(available, int(asked[0]) if asked else available)
-    first_cpu = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-    info = dict(re.findall(r"^(.+?)\s*: *(.*)$", first_cpu, re.MULTILINE))
-    model = re.sub(r"\((R|TM)\)| CPU| @.*| \d+-Core| Processor", "", info.get("model name", platform.machine()))
-    # Cloud hosts give several generations one model name.
-    generation = f"f{info['cpu family']}m{info['model']}" if "cpu family" in info else info.get("CPU part", "")
-    system = Path(f"/sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}")
-    caches = USUAL_CACHE_BYTES | _cache_bytes(system)
-    top_speed = system / "cpufreq/cpuinfo_max_freq"
-    clock_mhz = int(top_speed.read_text()) / 1000 if top_speed.exists() else float(info.get("cpu MHz", USUAL_CLOCK_MHZ))
+    units = _thread_count(threads)
+    info = _cpu_info()
+    model = MODEL_NAME_FILLER.sub("", info.get("model name", platform.machine()))
+    flags = set(info.get("flags", "").split())
+    sysfs = Path(f"/sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}")
+    cache_bytes = USUAL_CACHE_BYTES | _cache_bytes(sysfs)
     device = Device(
-        name=slug(f"{model} {generation} {units}t"),
+        name=slug(f"{model} {_generation(info)} {units}t"),
         kind="cpu",
         model=model,
         arch=platform.machine(),
         units=units,
-        clock_mhz=int(round(clock_mhz, -2)),
-        near_bytes=caches[1],
-        l2_bytes=caches[2],
-        l3_bytes=caches[3],
-        isas=tuple(isa for isa, flags in ISA_FLAGS.items() if flags <= set(info.get("flags", "").split())),
+        clock_mhz=int(round(_clock_mhz(sysfs, info), -2)),
+        near_bytes=cache_bytes[1],
+        l2_bytes=cache_bytes[2],
+        l3_bytes=cache_bytes[3],
+        isas=tuple(isa for isa, needed in ISA_FLAGS.items() if needed <= flags),
     )
-    return Target(device=device, hardware="cpu", driver=f"Linux {platform.release().split('-')[0]}")
+    kernel_release = platform.release().partition("-")[0]
+    return Target(device=device, hardware="cpu", driver=f"Linux {kernel_release}")
+
+
+def _thread_count(asked: int | None) -> int:
+    available = _usable_cpus()
+    if asked is not None:
+        if not 1 <= asked <= available:
+            raise DeviceError(f"cpu:{asked} was asked for, but this process may use 1 to {available} CPUs")
+        return asked
+    if openmp_limit := re.match(r"[1-9][0-9]*", os.environ.get("OMP_NUM_THREADS", "")):
+        return min(available, int(openmp_limit[0]))
+    return available
 
 
 def _usable_cpus() -> int:
-    cpus, limit = len(os.sched_getaffinity(0)), Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
-    return cpus if quota == "max" else min(cpus, math.ceil(int(quota) / int(period)))
+    """The CPUs that this process may run on, or fewer if its container has a quota."""
+    cpus = len(os.sched_getaffinity(0))
+    if not CGROUP_CPU_LIMIT.exists():
+        return cpus
+    quota_us, period_us = CGROUP_CPU_LIMIT.read_text().split()
+    if quota_us == "max":
+        return cpus
+    return min(cpus, math.ceil(int(quota_us) / int(period_us)))
 
 
-def _cache_bytes(system: Path) -> dict[int, int]:
-    return {
-        int((size.parent / "level").read_text()): int(size.read_text().strip().removesuffix("K")) << 10
-        for size in system.glob("cache/index*/size")
-        if (size.parent / "type").read_text().strip() != "Instruction"
-    }
+def _cpu_info() -> dict[str, str]:
+    """The first CPU's fields in /proc/cpuinfo."""
+    first_cpu = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    return dict(re.findall(r"^(.+?)\s*: *(.*)$", first_cpu, re.MULTILINE))
+
+
+def _generation(info: dict[str, str]) -> str:
+    """It is part of the device's name, because cloud hosts give several generations one model name."""
+    if "cpu family" in info:  # x86
+        return f"f{info['cpu family']}m{info['model']}"
+    return info.get("CPU part", "")  # Arm
+
+
+def _clock_mhz(sysfs: Path, info: dict[str, str]) -> float:
+    top_khz = sysfs / "cpufreq/cpuinfo_max_freq"
+    if top_khz.exists():
+        return int(top_khz.read_text()) / 1000
+    return float(info.get("cpu MHz", USUAL_CLOCK_MHZ))
+
+
+def _cache_bytes(sysfs: Path) -> dict[int, int]:
+    """The size of each level of data cache that Linux reports."""
+    sizes = {}
+    for size_file in sysfs.glob("cache/index*/size"):
+        cache = size_file.parent
+        if (cache / "type").read_text().strip() != "Instruction":
+            level = int((cache / "level").read_text())
+            sizes[level] = int(size_file.read_text().strip().removesuffix("K")) << 10
+    return sizes

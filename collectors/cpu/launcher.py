@@ -10,14 +10,21 @@ from collectors.program import Launch, Pointer, Scratch, Value
 
 
 class CpuLauncher:
+    """One step of a built C program. It must outlive the arguments that it packs, which point to its values."""
+
     def __init__(self, binary: Binary, launch: Launch) -> None:
         try:
             self.entry = ctypes.CDLL(binary.path)[binary.entry]
         except (OSError, AttributeError) as error:
             raise LaunchError(str(error)) from None
-        self.entry.argtypes, self.entry.restype = [ctypes.c_void_p], None
+        self.entry.argtypes = [ctypes.c_void_p]
+        self.entry.restype = None
         self._arguments = launch.arguments
-        self._values = {a: ctypes.create_string_buffer(a.raw) for a in launch.arguments if isinstance(a, Value)}
+        self._values = {
+            argument: ctypes.create_string_buffer(argument.raw)
+            for argument in launch.arguments
+            if isinstance(argument, Value)
+        }
 
     def bind(self, addresses: Sequence[int], scratch: Callable[[Scratch], int], stream: int) -> Callable[[], object]:
         return partial(self.entry, self.pack(addresses, scratch))

@@ -11,21 +11,30 @@ SWIZZLE_OF_WIDTH = {
     32: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     16: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
 }
+VALUE_BYTES = 2
+DESCRIPTOR_BYTES = 128
 
 
 def encode_tensor_map(address: int, shape: Sequence[int], width: int, rows: int, window: Sequence[int] | None) -> bytes:
-    """Of 16-bit values, for boxes of `rows` by `width` values. `window` is a filter's size, stride and padding."""
-    sizes = shape[::-1]
-    strides = [2 * sizes[0]]
+    """The descriptor of a dense tensor of 16-bit values, for boxes of `rows` by `width` values.
+
+    With a `window`, which is a filter's size, stride and padding, it is an im2col view of an NHWC image.
+    """
+    sizes = shape[::-1]  # the driver lists axes from the innermost
+    strides = [VALUE_BYTES * sizes[0]]
     for size in sizes[1:-1]:
         strides.append(strides[-1] * size)
     if window is None:
-        encode, steps = cu.cuTensorMapEncodeTiled, [1, 1]
+        encode = cu.cuTensorMapEncodeTiled
+        steps = [1, 1]
         box: list[Any] = [[cu.cuuint32_t(width), cu.cuuint32_t(rows)]]
     else:
         size, stride, padding = window
-        encode, steps = cu.cuTensorMapEncodeIm2col, [1, stride, stride, 1]
-        box = [[-padding] * 2, [padding - size + 1] * 2, width, rows]
+        encode = cu.cuTensorMapEncodeIm2col
+        steps = [1, stride, stride, 1]
+        lower_corner = [-padding] * 2
+        upper_corner = [padding - size + 1] * 2
+        box = [lower_corner, upper_corner, width, rows]
     status, encoded = encode(
         cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
         len(sizes),
@@ -41,4 +50,4 @@ def encode_tensor_map(address: int, shape: Sequence[int], width: int, rows: int,
     )
     if status != cu.CUresult.CUDA_SUCCESS:
         raise ValueError(f"the CUDA driver answered {status.name} for a TMA descriptor")
-    return ctypes.string_at(encoded.getPtr(), 128)
+    return ctypes.string_at(encoded.getPtr(), DESCRIPTOR_BYTES)

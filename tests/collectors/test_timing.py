@@ -133,7 +133,7 @@ def test_only_cold_replays_empty_the_cache_and_change_tensors(cpu, cache, copies
     evicted = []
     bench._harness = SimpleNamespace(replay_us=lambda *arguments: evicted.append(arguments[4]) or 1.0)
     bench.replay(3)
-    assert len({packed[0] for ((_, packed, _),) in bench._calls}) == copies
+    assert len({launch.arguments[0] for (launch,) in bench._launches}) == copies
     assert min(evicted) > cpu.device.l2_bytes if cache is CacheMode.COLD else evicted == [0] * 4
 
 
