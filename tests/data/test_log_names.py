@@ -77,6 +77,21 @@ def test_caches_that_state_no_size_are_different_tasks(import_twice, size):
 
 
 @pytest.mark.parametrize(
+    ("second", "expected"),
+    [
+        (cache({"time": 1.1}, {"time": 2.1}), ["add-99"]),
+        (cache({"time": 5}, {"time": 9}, device_name="Another GPU"), ["add-99"]),
+        (cache({"time": 2}, {"time": 4}), ["add-99", "fp32/cache/add-99"]),
+        (cache({"time": 1, "c": 0}, {"time": 2, "c": 0}, tune_params_keys=["b", "c"]), ["add-99", "fp32/cache/add-99"]),
+    ],
+    ids=["another run", "another device", "other times", "other knobs"],
+)
+def test_caches_of_one_name_and_size_are_one_task_unless_they_disagree(import_twice, second, expected):
+    dataset = import_twice({"fp16/cache.json": cache({"time": 1}, {"time": 2}), "fp32/cache.json": second})
+    assert names(dataset) == expected and counts(dataset)["rows"] == 4
+
+
+@pytest.mark.parametrize(
     ("files", "devices"),
     [
         (["v100/logs/m.log", "k80/logs/m.log"], 2),

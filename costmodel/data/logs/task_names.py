@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from costmodel.data.tally import Tally
 GENERIC_NAME = re.compile(r"(t4[-_]?)?(results?|outputs?|out|logs?|data|cache|t4)([-_]?t4)?", re.IGNORECASE)
 PATH_KEY = "path_hash"  # in `details`: the file that a task is named after
 PATH_DIGITS = 12
+MAX_RUN_RATIO = 1.25  # between the times of one task's programs in two runs on one device, in the median
 STORED_PATH = re.compile(rf'"{PATH_KEY}":"([0-9a-f]+)"')
 
 
@@ -33,6 +34,7 @@ class Claim:
     device: str
     knobs: frozenset[str]
     timings: frozenset[tuple[str, float]]  # each successful program, with its latency
+    states_task: bool = False  # whether the file itself gives the name, so that other runs have it too
 
     def is_same_log(self, other: "Claim") -> bool:
         """Whether both are one file, which may have been moved, grown or written anew."""
@@ -44,6 +46,17 @@ class Claim:
     def is_other_device(self, other: "Claim") -> bool:
         """Whether both tune the same knobs on different devices."""
         return self.device != other.device and self.knobs == other.knobs
+
+    def is_other_run(self, other: "Claim") -> bool:
+        """Whether both may be of the kernel that this file states. Its other dtypes and inputs get the same name."""
+        if not self.states_task:
+            return False
+        if self.device != other.device:
+            return True
+        theirs = dict(other.timings)
+        ratios = [latency / theirs[program] for program, latency in self.timings if program in theirs]
+        times_agree = not ratios or 1 / MAX_RUN_RATIO <= np.median(ratios) <= MAX_RUN_RATIO
+        return self.knobs == other.knobs and times_agree
 
 
 class TaskNames:
@@ -61,16 +74,20 @@ class TaskNames:
         self._stated.add(name)
         return self._given or printable(name)
 
-    def named_after_path(self, file: LogFile, parts: Sequence[str], rows: list[Row]) -> list[Row]:
-        """Returns a file's rows, which have their device, with a task for them where the file identifies none.
+    def named_after_path(
+        self, file: LogFile, parts: Sequence[str], rows: list[Row], *, states_task: bool = False
+    ) -> list[Row]:
+        """Returns a file's rows, which have their device, with a task for them.
 
-        The name is the last of `parts`, with as many of those before it as it takes to tell it from other files.
+        The name is the last of `parts`, with as many of those before it as it takes to tell it from other files. With
+        `states_task` that last part is the file's own word for its task, and other runs of the task share it.
         """
         if self._given:
-            task = self.stated(file.place)
+            task = self.stated(parts[-1] if states_task else file.place)
             return [row | {"task": task} for row in rows]
         path_hash = digest(str(file.location))[:PATH_DIGITS]
         claim = _claim(path_hash, pd.DataFrame(rows, columns=["device", "schedule", "latency_us"]))
+        claim = replace(claim, states_task=states_task)
         task = self._first_free_name(file, parts, claim)
         self._claims[task].append(claim)
         return [row | {"task": task, "details": _with_path(row.get("details"), path_hash)} for row in rows]
@@ -91,11 +108,13 @@ class TaskNames:
         return name
 
     def _is_free(self, name: str, claim: Claim) -> bool:
-        """Whether only this file has the name, or only files of the same knobs that name other devices."""
+        """Whether only this file has the name, or only files of the same task."""
         device_is_known = claim.device not in self._report.made_up_devices
 
         def may_share(other: Claim) -> bool:
-            return claim.is_same_log(other) or (device_is_known and claim.is_other_device(other))
+            if claim.is_same_log(other) or claim.is_other_run(other):
+                return True
+            return device_is_known and claim.is_other_device(other)
 
         rivals = self._stored_claims(name) + self._claims[name]
         if any(map(claim.is_same_log, rivals)):

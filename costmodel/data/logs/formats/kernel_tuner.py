@@ -56,11 +56,10 @@ class KernelTunerFormat:
         device = self._context.devices.of_file(file, Hardware(name=str(header.get("device_name") or "")))
         shared = {**device, "sizes": sizes_json(sizes), "family": "kernel_tuner"}
         name = "-".join(filter(None, [header["kernel_name"], "x".join(map(str, sizes))]))
-        if not sizes or sizes == [COMPUTED_SIZE]:
-            path = [*file.location.parent.parts, file_stem(file), name]
-            return self._context.tasks.named_after_path(file, path, [row | shared for row in rows])
-        shared["task"] = self._context.tasks.stated(name)
-        return [row | shared for row in rows]
+        states_task = bool(sizes) and sizes != [COMPUTED_SIZE]
+        path = [*file.location.parent.parts, file_stem(file), name]
+        rows = [row | shared for row in rows]
+        return self._context.tasks.named_after_path(file, path, rows, states_task=states_task)
 
 
 def _row(header: dict[str, Any], entry: dict[str, Any]) -> Row:
