@@ -1,5 +1,8 @@
 """`costmodel collect`"""
 
+from collections import Counter
+from collections.abc import Iterable
+
 from collectors.device import Device, Target
 from collectors.errors import DeviceError, UserError
 from collectors.job import Job, Report
@@ -10,12 +13,13 @@ from costmodel.cli.selection import selected_tasks
 from costmodel.latency import RUNTIMES
 from costmodel.models.registry import load_model
 from costmodel.programs import catalog
+from costmodel.programs.custom import CustomTask
 from costmodel.sampling import SAMPLINGS, SampledTask
 from costmodel.tasks.operators import Task
 
 
 def run(options: Options) -> None:
-    out = options.path("out")
+    out = options.dataset_output()
     shards = options.whole("shards", 1)
     shard = options.whole("shard")
     if shard >= shards:
@@ -48,10 +52,22 @@ def _assignments(options: Options, listed: list[tuple[Task, str | None]], device
     for task, network in listed:
         settled = catalog.on_device(task, device)
         networks[settled] = networks.get(settled) or network
+    _require_distinct_names(networks)
     return [
         SampledTask(task=task, network=network, programs=programs, seed=seed, model=model)
         for task, network in networks.items()
     ]
+
+
+def _require_distinct_names(tasks: Iterable[Task]) -> None:
+    """Records know a user's kernel by its name, dtype and source, and not by what its `arguments` returns."""
+    counts = Counter((task.name, task.dtype, task.kernel.version) for task in tasks if isinstance(task, CustomTask))
+    for (name, _, _), count in counts.items():
+        if count > 1:
+            raise UserError(
+                f"{count} tasks of one source are called {name}, so their records would be pooled; "
+                "give them a size that tells them apart, as in task(n=8, case=2)"
+            )
 
 
 def describe(report: Report) -> str:

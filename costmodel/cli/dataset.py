@@ -49,10 +49,11 @@ def _validate(options: Options) -> None:
 
 
 def _merge(options: Options) -> None:
+    out = options.dataset_output()
     with progress_bars() as progress:
         require_shards(options.dataset())
-        rows = merge(options.dataset(), options.path("out"), progress)
-    print(f"{options.path('out')} now has {rows:,} records")
+        rows = merge(options.dataset(), out, progress)
+    print(f"{out} now has {rows:,} records")
 
 
 def _compact(options: Options) -> None:

@@ -1,10 +1,13 @@
 """`costmodel evaluate`: scores a model on a dataset, and writes the metrics, plots and a report."""
 
 import json
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from collectors.errors import UserError
 from collectors.files import write_text
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
@@ -12,6 +15,7 @@ from costmodel.cli.plots import plot_predictions, plot_top_k
 from costmodel.cli.report import write_report
 from costmodel.models.experiments import evaluate
 
+WRITTEN_FILES = ("report.html", "metrics.json", "predictions.png", "top_k.png")
 SHOWN_METRICS = {
     "tasks": "tasks",
     "programs": "programs",
@@ -27,6 +31,7 @@ SHOWN_METRICS = {
 
 def run(options: Options) -> None:
     out = options.own_output()
+    _require_no_users_report(out)
     with progress_bars() as progress:
         evaluation = evaluate(
             options.model(),
@@ -44,6 +49,16 @@ def run(options: Options) -> None:
     write_report(evaluation, options.text("model"), plots, out / "report.html")
     show_table(_device_table(metrics["by_device"]), evaluation.title)
     print(f"Wrote report.html, metrics.json, predictions.png and top_k.png in {out}")
+
+
+def _require_no_users_report(out: Path) -> None:
+    """These names are common, so files that have them are replaced only if an earlier evaluation wrote them."""
+    with suppress(OSError, ValueError, AttributeError, RecursionError):
+        if {"by_device", "by_task"} <= json.loads((out / "metrics.json").read_bytes()).keys():
+            return
+    for name in WRITTEN_FILES:
+        if (out / name).exists():
+            raise UserError(f"{out / name} is of no evaluation, and could be lost; set out= to another folder")
 
 
 def _device_table(by_device: dict[str, dict[str, Any]]) -> pd.DataFrame:

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from costmodel.cli.options import Options
-from costmodel.cli.outputs import require_no_users_source
 from costmodel.cli.tune import tune_and_save
 from costmodel.programs.export import RESULT_FILE, export
 
@@ -12,7 +11,6 @@ def run(options: Options) -> None:
     out = options.own_output()
     if options.given("result"):
         destinations = _destinations(options.path("result"), out)
-        require_no_users_source(out)
     else:
         destinations = {folder: folder for folder in tune_and_save(options)}
     for saved, folder in destinations.items():

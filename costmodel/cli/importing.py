@@ -15,7 +15,7 @@ MAX_FILES_SHOWN = 3
 
 def run(options: Options) -> None:
     source = options.path("source")
-    out = options.path("out")
+    out = options.dataset_output()
     device = options.text("device") if options.given("device") else None
     task = options.text("task") if options.given("task") else None
     with progress_bars() as progress:

@@ -14,7 +14,7 @@ from collectors.files import typed_path
 from collectors.measurement import CacheMode
 from collectors.schema import UNKNOWN
 from collectors.shards import is_hidden
-from costmodel.cli.outputs import require_outside_datasets
+from costmodel.cli.outputs import require_outside_datasets, require_writable
 
 UNSET = (None, "???", "")  # "???" is Hydra's mark of an option that must be given
 MAX_WHOLE_NUMBER = 2**63 - 1
@@ -90,10 +90,17 @@ class Options:
     def output(self, name: str = "out", *, is_file: bool = False) -> Path:
         """A path to write anything but records to."""
         path = self.path(name)
-        if path.exists() and path.is_file() != is_file:
+        require_writable(path)
+        if path.exists() and not (path.is_file() if is_file else path.is_dir()):
             raise UserError(f"{name} is {path}, which is not a {'file' if is_file else 'folder'}")
         if not (is_file and is_hidden(path)):
             require_outside_datasets(path.parent if is_file else path, self._launch_folder)
+        return path
+
+    def dataset_output(self) -> Path:
+        """The dataset that `out` names, to add records to."""
+        path = self.path("out")
+        require_writable(path)
         return path
 
     def own_output(self, *, is_file: bool = False) -> Path:

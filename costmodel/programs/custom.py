@@ -16,6 +16,7 @@ import numpy as np
 
 from collectors.check_data import Buffer, CheckData
 from collectors.device import Device
+from collectors.files import digest
 from collectors.program import Argument, Launch, Pointer, Program, Source, Value
 from costmodel.backends.cuda.sources import architecture
 from costmodel.backends.registry import backend_of
@@ -24,6 +25,7 @@ from costmodel.kernels.knob_grid import KnobGrid
 from costmodel.kernels.parameters import InOut, Output, Parameter, buffer_of, parameter_of
 from costmodel.kernels.schedule import Knob, Schedule
 from costmodel.programs.check_data import MAX_LAUNCHES, require_memory, tolerance
+from costmodel.programs.includes import IncludedFiles
 from costmodel.tasks.dtypes import DTYPES
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import RecordedTask
@@ -111,9 +113,17 @@ class CustomKernel:
             raise TaskError(f"{self.name} has no Output or InOut among its arguments, so nothing could be checked")
         return CustomTask(label=label, sizes=ordered, kernel=self, signature=signature, dtype=written[0].dtype.name)
 
-    @cached_property
+    @property
     def version(self) -> int:
-        """A checksum of the source, so that timings of an edited kernel never pass for the old one's."""
+        """A checksum of the source and its headers, so that an edited kernel's timings never pass for the old one's."""
+        return zlib.crc32(np.array(self.included_files.checksums(), "<u4").tobytes(), self._source_checksum)
+
+    @cached_property
+    def included_files(self) -> IncludedFiles:
+        return IncludedFiles(self.source, self.options)
+
+    @cached_property
+    def _source_checksum(self) -> int:
         return zlib.crc32(json.dumps([self.language, self.source, list(self.options)]).encode())
 
     @cached_property
@@ -159,25 +169,22 @@ class CustomTask(RecordedTask):
 
     def program(self, schedule: Schedule, device: Device) -> Program:
         kernel = self.kernel
-        buffers = itertools.count()
-        arguments: tuple[Argument, ...] = tuple(
-            Value(parameter.raw) if parameter.role == "scalar" else Pointer(next(buffers))
-            for parameter in self.signature
-        )
         text = f"{defines(schedule, spell=str)}#line 1\n{kernel.source}\n"
+        if kernel.included_files.checksums():
+            text += f"// version {kernel.version}\n"  # binaries are cached by their text
         if kernel.language == "c":
             source = Source("c", text + self._c_entry(), tuple(kernel.options), "costmodel_entry")
-            return Program.of(source, Launch(arguments))
-        launch = Launch(
-            arguments,
-            grid=self._dimensions(kernel.grid, schedule),
-            block=self._dimensions(kernel.block, schedule),
-            shared_bytes=int(self._apply(kernel.shared_bytes, schedule)) if kernel.shared_bytes else 0,
-        )
-        return Program.of(Source("cuda", text, (architecture(device), *kernel.options), kernel.name), launch)
+        else:
+            source = Source("cuda", text, (architecture(device), *kernel.options), kernel.name)
+        return Program.of(source, self._launch(schedule))
 
     def version(self, schedules: Sequence[Schedule]) -> int:
         return self.kernel.version
+
+    def launch_digest(self, schedules: Sequence[Schedule]) -> str:
+        """Stands for what the version leaves out: the knobs, the arrays' shapes, the scalars and the launch sizes."""
+        launches = [self._launch(schedule) for schedule in schedules]
+        return digest(repr([self.signature, list(map(str, schedules)), launches]))
 
     def parameters(self) -> list[Parameter]:
         return [parameter for parameter in self.signature if parameter.role != "scalar"]
@@ -196,6 +203,22 @@ class CustomTask(RecordedTask):
         )
         allowed = _default_tolerance(buffers) if self.kernel.tolerance is None else self.kernel.tolerance
         return CheckData(buffers=buffers, tolerance=allowed, launches=launches)
+
+    def _launch(self, schedule: Schedule) -> Launch:
+        kernel = self.kernel
+        buffers = itertools.count()
+        arguments: tuple[Argument, ...] = tuple(
+            Value(parameter.raw) if parameter.role == "scalar" else Pointer(next(buffers))
+            for parameter in self.signature
+        )
+        if kernel.language == "c":
+            return Launch(arguments)
+        return Launch(
+            arguments,
+            grid=self._dimensions(kernel.grid, schedule),
+            block=self._dimensions(kernel.block, schedule),
+            shared_bytes=int(self._apply(kernel.shared_bytes, schedule)) if kernel.shared_bytes else 0,
+        )
 
     def _reference_answers(self, arguments: Sequence[Any]) -> list[Any]:
         """The value of each written argument. The reference gets copies, since it may change them."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,8 @@ def export(saved: Path, out: Path) -> None:
     about, sources = _read_result(saved)
     files = {name: source.text.encode() for name, source in sources.items()}
     files |= backend_of_language(about["language"]).standalone_files(sources, about["steps"])
+    require_no_users_files(out, files)
+    _require_no_users_modules(out, files)
     for name, contents in files.items():
         with replacing(out / name) as temporary:
             temporary.write_bytes(contents)
@@ -62,6 +64,41 @@ def export(saved: Path, out: Path) -> None:
     # A later `tune` may save other sources to this folder, and they would not fit these arguments.
     about["sha256"] = {name: hashlib.sha256(files[name]).hexdigest() for name in files if not name.endswith(".py")}
     write_text(out / KERNEL_FILE, json.dumps(about, indent=1) + "\n")
+
+
+def require_no_users_files(folder: Path, names: Iterable[str]) -> None:
+    """Raises if writing a result and these files to the folder would replace anything but an earlier result."""
+    descriptions = [name for name in (RESULT_FILE, KERNEL_FILE) if (folder / name).exists()]
+    for name in descriptions:
+        if not _description(folder / name):
+            raise _would_be_lost(folder / name)
+    for name in names:
+        if not descriptions and (folder / name).exists():
+            raise _would_be_lost(folder / name)
+
+
+def _require_no_users_modules(folder: Path, files: Mapping[str, bytes]) -> None:
+    """A result that was only saved accounts for no Python file, so one that lies beside it may be the user's."""
+    exported = _description(folder / KERNEL_FILE).get("support", [])
+    for name, contents in files.items():
+        if name.endswith(".py") and name not in exported and (folder / name).exists():
+            present = (folder / name).read_bytes()
+            is_our_launcher = name == LAUNCHER_FILE and KERNEL_FILE.encode() in present
+            if present != contents and not is_our_launcher:
+                raise _would_be_lost(folder / name)
+
+
+def _description(path: Path) -> dict[str, Any]:
+    """What a saved result or an exported kernel says of itself. It is empty if the file is neither."""
+    try:
+        about = json.loads(path.read_bytes())
+        return about if {"format", "task", "replayed"} <= about.keys() else {}
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return {}
+
+
+def _would_be_lost(path: Path) -> TuningError:
+    return TuningError(f"{path} is of no tuning result, and could be lost; write to another folder")
 
 
 def disable_unchecked_launcher(folder: Path, sources: Mapping[str, str]) -> None:
@@ -93,6 +130,8 @@ def _read_result(folder: Path) -> tuple[dict[str, Any], dict[str, Source]]:
             raise ValueError(f"it has format {result['format']}, and this release reads {FORMAT}; upgrade costmodel")
         about = {name: result[name] for name in EXPORTED_FIELDS}
         backend_of_language(about["language"])
+        if not about["steps"] or not isinstance(about["parameters"], list):
+            raise ValueError("it lacks the kernel's steps or parameters")
         sources = {}
         for step in about["steps"]:
             name = Path(step["source"]).name
@@ -100,6 +139,6 @@ def _read_result(folder: Path) -> tuple[dict[str, Any], dict[str, Source]]:
             sources[name] = Source(about["language"], text, tuple(step["options"]), step["entry"])
     except KeyError as missing:
         raise TuningError(f"{folder / RESULT_FILE} has no {missing}, so there is no kernel to export") from None
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise TuningError(f"cannot read the result in {folder}: {error}") from None
     return about, sources

@@ -16,6 +16,7 @@ from costmodel.programs.custom import CustomTask
 from costmodel.search.arguments import whole_number
 from costmodel.search.budget import DEFAULT_TRIALS
 from costmodel.search.constraints import constrained
+from costmodel.search.database import LAUNCHES_FIELD
 from costmodel.search.ranking import (
     ANALYTIC,
     Predictor,
@@ -102,7 +103,7 @@ class SearchConfig:
     def key(self, task: Task, runner: Runner, space: SearchSpace) -> dict[str, Any]:
         """All that a stored search must agree in, to stand for this one. A task's name fixes its layout."""
         device = runner.device
-        return {
+        key = {
             "model": self._predictor(task, device, space).model_id,
             "draft": None if self.draft is None else model_id(self.draft, device),
             "search": self.search,
@@ -116,6 +117,9 @@ class SearchConfig:
             "versions": catalog.family_versions(task, space.candidates),
             "candidates": len(space.candidates),
         }
+        if isinstance(task, CustomTask):
+            key[LAUNCHES_FIELD] = task.launch_digest(space.candidates)
+        return key
 
     def _predictor(self, task: Task, device: Device, space: SearchSpace) -> Predictor:
         if self.search == "random":

@@ -22,6 +22,7 @@ from costmodel.search.loop import Trial
 from costmodel.tasks.operators import Task
 
 FORMAT = 1
+LAUNCHES_FIELD = "launches"  # in the key of a search of a user's kernel
 DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 Key = Any  # any JSON value
@@ -72,6 +73,13 @@ class TuningDatabase:
 
     def find_search(self, key: Key) -> SearchRecord | None:
         return _read(self._path("results", digest(key)), _parse_search)
+
+    def adopt_released_search(self, key: Key) -> None:
+        """Moves a search that the first release stored for a user's kernel to its key of today, which says more."""
+        if LAUNCHES_FIELD in key and self.find_search(key) is None:
+            released_key = {name: value for name, value in key.items() if name != LAUNCHES_FIELD}
+            with suppress(OSError):
+                self._path("results", digest(released_key)).rename(self._path("results", digest(key)))
 
     def add_search(self, key: Key, record: SearchRecord) -> None:
         """Of searches that end together, the longer one stays."""

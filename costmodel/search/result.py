@@ -11,14 +11,22 @@ import numpy as np
 from collectors.builder import Executable
 from collectors.check_data import relative_error
 from collectors.device import Device
-from collectors.files import write_text
+from collectors.files import typed_path, write_text
 from collectors.measurement import CacheMode
 from collectors.program import Program
 from costmodel.kernels.schedule import Schedule
 from costmodel.programs import catalog
 from costmodel.programs.callable import Kernel
 from costmodel.programs.errors import TuningError
-from costmodel.programs.export import FORMAT, RESULT_FILE, describe, disable_unchecked_launcher, export, source_files
+from costmodel.programs.export import (
+    FORMAT,
+    RESULT_FILE,
+    describe,
+    disable_unchecked_launcher,
+    export,
+    require_no_users_files,
+    source_files,
+)
 from costmodel.search.database import SearchRecord, trial_to_json
 from costmodel.search.explanation import explain
 from costmodel.search.loop import Trial
@@ -129,7 +137,10 @@ class TuneResult:
         return self._kernel
 
     def save(self, folder: Path | str) -> None:
-        """Writes `result.json` and the kernel's source."""
+        """Writes `result.json` and the kernel's source. They replace only an earlier result."""
+        folder = typed_path(folder)
+        files = source_files(self._program) if self._program else {}
+        require_no_users_files(folder, files.values())
         summary = {
             "format": FORMAT,
             "task": self.task.name,
@@ -151,16 +162,16 @@ class TuneResult:
         if self._program:
             summary["family_version"] = catalog.program_id(self.task, self.schedule).family_version
             summary |= describe(self._program, catalog.parameters(self.task))
-            sources = {name: source.text for source, name in source_files(self._program).items()}
-            disable_unchecked_launcher(Path(folder), sources)
+            sources = {name: source.text for source, name in files.items()}
+            disable_unchecked_launcher(folder, sources)
             for name, text in sources.items():
-                write_text(Path(folder) / name, text)
-        write_text(Path(folder) / RESULT_FILE, json.dumps(summary, indent=1) + "\n")
+                write_text(folder / name, text)
+        write_text(folder / RESULT_FILE, json.dumps(summary, indent=1) + "\n")
 
     def export(self, folder: Path | str) -> None:
         """Writes the source and `launcher.py`, which run without costmodel."""
         self.save(folder)
-        export(Path(folder), Path(folder))
+        export(typed_path(folder), typed_path(folder))
 
 
 def make_result(task: Task, record: SearchRecord, runner: Runner, *, reused: bool) -> TuneResult:

@@ -87,6 +87,7 @@ class Tuner:
 
     def _recheck(self, key: Key, task: Task, space: SearchSpace, runner: Runner) -> SearchRecord | None:
         """A stored search counts only if its winner passes the worker's check again."""
+        self.database.adopt_released_search(key)
         record = self.database.find_search(key)
         if record is None:
             return None

@@ -77,7 +77,10 @@ def test_another_tools_weights_are_kept(name, tmp_path):
     assert_refused("train dataset=data model=mlp out=.", f"{name} is of no model of ours", tmp_path)
 
 
-@pytest.mark.parametrize(("command", "name"), [("tune", "kernel.cu"), ("export", "launcher.py")])
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [("tune", "kernel.cu"), ("export", "launcher.py"), ("tune", "result.json"), ("export", "kernel.json")],
+)
 def test_a_users_own_source_is_kept(command, name, tmp_path):
     (tmp_path / name).write_text("mine")
     assert_refused(f"{command} {REPLAY} out=.", f"{name} is of no tuning result", tmp_path)
@@ -86,3 +89,35 @@ def test_a_users_own_source_is_kept(command, name, tmp_path):
 def test_a_result_may_be_replaced():
     for _ in range(2):
         succeed("tune", *REPLAY.split(), "out=.")
+
+
+@pytest.mark.parametrize("name", ["launcher.py", "function.py"])
+def test_a_users_module_beside_a_saved_result_is_kept(name, tmp_path):
+    succeed("tune", *REPLAY.split(), "out=.")
+    (tmp_path / name).write_text("mine")
+    assert_refused("export result=. out=.", f"{name} is of no tuning result", tmp_path)
+
+
+def test_saving_from_python_keeps_a_users_source_and_expands_a_tilde(tmp_path, monkeypatch):
+    result = costmodel.tune("linear-64x64x64", 1, device="h100", dataset="data", model="analytic")
+    (tmp_path / "kernel.cu").write_text("mine")
+    with pytest.raises(costmodel.TuningError, match="could be lost"):
+        result.save(".")
+    assert (tmp_path / "kernel.cu").read_text() == "mine"
+    monkeypatch.setenv("HOME", str(tmp_path))
+    result.save("~/saved")
+    assert (tmp_path / "saved/result.json").exists()
+
+
+@pytest.mark.parametrize("name", ["metrics.json", "report.html"])
+def test_an_evaluation_replaces_only_an_earlier_one(name, tmp_path):
+    (tmp_path / name).write_text("{}")
+    assert_refused("evaluate dataset=data model=analytic out=.", f"{name} is of no evaluation", tmp_path)
+
+
+@pytest.mark.parametrize("line", [f"tune {REPLAY}", "dataset merge dataset=data"])
+@pytest.mark.parametrize(("out", "cause"), [("file/folder", "is not a folder"), ("loop", "leads nowhere")])
+def test_a_place_that_cannot_be_written_is_named_before_any_work(line, out, cause, tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "loop").symlink_to("loop")
+    assert_refused(f"{line} out={out}", cause, tmp_path)

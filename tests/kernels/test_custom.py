@@ -6,7 +6,9 @@ import pytest
 
 import costmodel
 from costmodel.programs import catalog
+from costmodel.search.config import SearchConfig
 from costmodel.search.ranking import ANALYTIC, choose_predictor
+from tests.command_line import run_command
 from tests.support import H100, ROOT, measure
 
 TRANSPOSE = runpy.run_path(str(ROOT / "examples/transpose.py"))["transpose"]
@@ -93,3 +95,76 @@ def test_a_grid_past_cudas_limit_is_refused_up_front(batch):
 def test_a_faulty_definition_is_named(changes, cause):
     with pytest.raises((costmodel.TaskError, costmodel.DeviceError), match=cause):
         costmodel.tune(replace(TRANSPOSE, **changes).task(rows=4, columns=5), trials=1, device="cpu")
+
+
+def filling(source="void fill(int* y) { *y = VALUE; }", **changes):
+    definition = {
+        "name": "fill",
+        "language": "c",
+        "source": source,
+        "knobs": {"UNUSED": [0]},
+        "arguments": lambda random: [costmodel.Output(1, "int32")],
+        "reference": lambda: np.ones(1, np.int32),
+    }
+    return costmodel.CustomKernel(**definition | changes)
+
+
+def test_an_edited_header_is_built_again(tmp_path):
+    (tmp_path / "outer.h").write_text('#include "inner.h"')
+    (tmp_path / "inner.h").write_text("#define VALUE 1")
+    task = filling("#include <outer.h>\nvoid fill(int* y) { *y = VALUE; }", options=["-I", str(tmp_path)]).task()
+    assert costmodel.tune(task, device="cpu").kernel() == 1
+    (tmp_path / "inner.h").write_text("#define VALUE 22")
+    with pytest.raises(costmodel.TuningError, match="wrong_result"):
+        costmodel.tune(task, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ('#include "{}/a.h"', []),
+        (" # include <a.h>", ["-I{}"]),
+        ('#include "a.h"', ["--include-path={}"]),
+        ("", ["-include", "{}/a.h"]),
+        ("", ["--pre-include={}/a.h"]),
+    ],
+)
+def test_the_version_follows_a_header_however_it_is_named(tmp_path, line, options):
+    kernel = filling(line.format(tmp_path), options=[option.format(tmp_path) for option in options])
+    versions = set()
+    for text in ('#include "a.h"', "#pragma once"):
+        (tmp_path / "a.h").write_text(text)
+        versions.add(kernel.version)
+    assert len(versions) == 2
+
+
+def test_a_stored_search_answers_only_for_the_same_arguments():
+    source = "void fill(int* y, int n) { while (n--) y[n] = 1; }"
+
+    def is_reused(size):
+        kernel = filling(
+            source,
+            arguments=lambda random: [costmodel.Output(size, "int32"), np.int32(size)],
+            reference=lambda n: np.ones(n, np.int32),
+        )
+        return costmodel.tune(kernel.task(), device="cpu").reused
+
+    assert [is_reused(size) for size in (1, 1, 1000)] == [False, True, False]
+
+
+def test_a_search_that_the_first_release_stored_still_answers(monkeypatch):
+    task = filling(options=["-DVALUE=1"]).task()
+    key = SearchConfig.key
+    with monkeypatch.context() as released:
+        released.setattr(SearchConfig, "key", lambda *given: dict(list(key(*given).items())[:-1]))
+        costmodel.tune(task, device="cpu")
+    assert costmodel.tune(task, device="cpu").reused
+
+
+def test_two_tasks_that_records_could_not_tell_apart_are_refused(tmp_path):
+    (tmp_path / "two.py").write_text(
+        f"import dataclasses, runpy\nfirst = runpy.run_path({str(ROOT / 'examples/transpose.py')!r})['transpose']\n"
+        "TASKS = [kernel.task(rows=2, columns=3) for kernel in (first, dataclasses.replace(first))]"
+    )
+    status, printed = run_command("collect", f"kernel={tmp_path}/two.py", "device=cpu", f"out={tmp_path}/out")
+    assert status == 2 and "would be pooled" in printed
