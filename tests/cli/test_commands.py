@@ -205,7 +205,7 @@ def test_the_dataset_actions(run, tmp_path):
         ("collect tasks=none.csv out=d", "there is no file"),
         ("collect task=linear-8x8x8 out=d programs=0", "programs is 0"),
         ("collect task=linear-8x8x8 out=d shard=1", "must be below shards"),
-        ("collect task=linear-8x8x8 out=/dev/null/d device=cpu", "Not a directory"),
+        ("collect task=linear-8x8x8 out=/dev/null/d device=cpu", "/dev/null is not a folder"),
         ("train dataset=nowhere out=m", "no dataset at"),
         ("train dataset=. out=m", "must first become a dataset"),
         ("train dataset=h100 model.epoch=2 out=m", "model.epochs"),
