@@ -4,7 +4,6 @@ The driver is asked through ctypes, because its version decides which packages a
 """
 
 import ctypes
-import importlib.metadata
 import importlib.util
 from typing import Any, NamedTuple
 
@@ -90,7 +89,9 @@ def check_cupy() -> None:
     """Raises unless CuPy is installed and the driver can run it. CuPy itself is not imported, which takes long."""
     if importlib.util.find_spec("cupy") is None:
         raise DeviceError(f"CuPy is not installed; run: {install_command()}")
-    installed = [package for package in CUPY_PACKAGES if any(importlib.metadata.distributions(name=package))]
+    from importlib.metadata import distributions  # here, since it would slow the start of each compiler process
+
+    installed = [package for package in CUPY_PACKAGES if any(distributions(name=package))]
     if len(installed) > 1:
         raise DeviceError(
             f"two builds of CuPy overwrite each other; run: pip uninstall {' '.join(installed)} && {install_command()}"

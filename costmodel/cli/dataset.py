@@ -7,6 +7,7 @@ from collectors.shards import list_shards
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.options import Options
 from costmodel.data.card import write_card
+from costmodel.data.logs.task_files import require_distinct_tasks
 from costmodel.data.merging import merge
 from costmodel.data.reading import require_shards
 from costmodel.data.summary import summarise
@@ -52,6 +53,7 @@ def _merge(options: Options) -> None:
     out = options.dataset_output()
     with progress_bars() as progress:
         require_shards(options.dataset())
+        require_distinct_tasks([*options.dataset(), out] if list_shards(out) else options.dataset())
         rows = merge(options.dataset(), out, progress)
     print(f"{out} now has {rows:,} records")
 

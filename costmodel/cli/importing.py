@@ -42,7 +42,7 @@ def _notes(report: ImportReport) -> list[str]:
     notes = _first_few(report.notes, "notes on names")
     if report.passed_over:
         examples = ", ".join(report.passed_over[:MAX_FILES_SHOWN])
-        notes.append(f"{len(report.passed_over):,} files are no logs, and were passed over: {examples}")
+        notes.append(f"files that are no logs were passed over, {len(report.passed_over):,} in all: {examples}")
     if report.made_up_devices:
         stand_ins = ", ".join(_first_few(sorted(report.made_up_devices), "devices"))
         notes.append(f"the logs name no device, so these stand in: {stand_ins}. Set device=NAME")

@@ -37,7 +37,7 @@ class Options:
         self._job_number = hydra.job.num if self.multirun and not out_varies else None
 
     def given(self, name: str) -> bool:
-        return self._values[name] not in UNSET
+        return self._values.get(name) not in UNSET  # Hydra's `~name` removes an option
 
     def raw(self, name: str) -> Any:
         """The value as Hydra read it."""

@@ -94,10 +94,12 @@ def _spelled(key: str, value: str, defaults: Mapping[str, Any], multirun: bool) 
     name = key.lstrip("+")
     if name == "expression" and value[:1] not in "'\"":  # its commas are no sweep
         return _quoted(value)
+    is_list = value.startswith("[") and value.endswith("]")
+    if name == "model" and is_list:  # Hydra would merge their settings into one model
+        raise UserError(f"model takes one value, not {value}; for several, use --multirun model={value[1:-1]}")
     parsed = _parsed(value)
     if not _takes_text(name, defaults):
         return value if parsed else _quoted(value)
-    is_list = value.startswith("[") and value.endswith("]")
     if value.startswith("{") or (is_list and name == "out" and not _is_sweep(value)):  # the brackets are in the path
         return _quoted(value)
     if parsed:

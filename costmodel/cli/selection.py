@@ -2,7 +2,7 @@
 
 import runpy
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,29 +17,35 @@ from costmodel.tasks.networks import network_tasks
 from costmodel.tasks.operators import Operator, Task
 from costmodel.tasks.tables import read_task_list
 
+ListedTask = tuple[Task, str | None]
 
-def selected_tasks(options: Options, compiled_for: Target | None = None) -> list[tuple[Task, str | None]]:
+
+def selected_tasks(
+    options: Options, compiled_for: Target | None = None, task_named: Callable[[str], Task] = names.task
+) -> list[ListedTask]:
     """Each task, with the network that it was listed under.
 
     A `module=` gives its layers, or with `compiled_for` the fused kernels that torch.compile runs on that device.
     """
-    if not any(map(options.given, ("task", "expression", "network", "module", "tasks", "kernel"))):
-        raise UserError(
-            "say what to work on, with task=NAME, expression=TEXT, network=NAME, module=FILE.py, "
-            "tasks=FILE.csv or kernel=FILE.py"
-        )
     dtype = names.dtype_name(options.text("dtype")) if options.given("dtype") else None
     selected = []
-    for task, network in _listed(options, dtype, compiled_for):
+    for task, network in _listed(options, dtype, compiled_for, task_named):
         if task.is_operator and not task.dtype:
             task = task.with_dtype(dtype)
         selected.append((task, network))
+    if not selected:
+        raise UserError(
+            "there is no task; say what to work on, with task=NAME, expression=TEXT, network=NAME, module=FILE.py, "
+            "tasks=FILE.csv or kernel=FILE.py"
+        )
     return selected
 
 
-def _listed(options: Options, dtype: str | None, compiled_for: Target | None) -> Iterator[tuple[Task, str | None]]:
+def _listed(
+    options: Options, dtype: str | None, compiled_for: Target | None, task_named: Callable[[str], Task]
+) -> Iterator[ListedTask]:
     if options.given("task"):
-        yield from ((names.task(name), None) for name in options.items("task"))
+        yield from ((task_named(str(name)), None) for name in options.items("task"))
     if options.given("expression"):
         frozen = list(map(str, options.items("frozen"))) if options.given("frozen") else []
         yield expression(options.text("expression"), options.raw("shapes"), frozen=frozen), None

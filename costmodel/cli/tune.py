@@ -2,7 +2,8 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -16,7 +17,7 @@ from costmodel.cli.selection import selected_tasks
 from costmodel.search.budget import Budget
 from costmodel.search.config import SEARCHES, SPACES, SearchConfig
 from costmodel.search.result import TuneResult
-from costmodel.search.runners import LiveRunner, Runner, open_runner, task_on
+from costmodel.search.runners import LiveRunner, Runner, named_task, open_runner, task_on
 from costmodel.search.tuner import Tuner
 from costmodel.tasks.operators import Operator, Task
 
@@ -59,9 +60,9 @@ def tune_and_save(options: Options) -> list[Path]:
     return folders
 
 
-def _listed(options: Options, runner: Runner) -> Sequence[Task | str]:
-    if options.given("dataset") and options.given("task"):  # a replay may name a task that another tool recorded
-        return [str(name) for name in options.items("task")]
+def _listed(options: Options, runner: Runner) -> list[Task]:
+    if options.given("dataset"):  # a replay may name a task that another tool recorded
+        return [task for task, _ in selected_tasks(options, task_named=partial(named_task, runner))]
     # Records have a module's layers. On a live device, what counts is the kernels that torch.compile will run.
     compiled_for = runner.collector.target if isinstance(runner, LiveRunner) else None
     return [task for task, _ in selected_tasks(options, compiled_for)]

@@ -15,6 +15,7 @@ from collectors.device import Device
 from collectors.errors import DatasetError
 from collectors.schema import SCHEMA, UNKNOWN
 from costmodel.backends.registry import FAMILIES
+from costmodel.data.logs.task_files import require_distinct_tasks
 from costmodel.data.reading import Dataset, require_shards, scan
 from costmodel.data.schedules import recorded_schedule
 from costmodel.data.tally import Tally, row_hashes
@@ -89,6 +90,7 @@ def load_groups(
 
     Past `max_rows`, a seeded sample of the programs is read, so that memory does not grow with the dataset.
     """
+    require_distinct_tasks(dataset)
     index = task_index(dataset, cache)
     if tasks is not None:
         index = index[index["task"].isin(tasks)]

@@ -51,6 +51,7 @@ def read(
     Example:
         records = costmodel.read("h100", task="linear-128x768x3072", columns=["schedule", "latency_us"])
     """
+    columns = [columns] if isinstance(columns, str) else columns
     for name in columns or ():
         if name not in SCHEMA.names:
             raise DatasetError(f"records have no column {name!r}; they have {', '.join(SCHEMA.names)}")

@@ -1,5 +1,6 @@
 """Replays a dataset as if it were a device, so that searches can be run and compared without one."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -72,11 +73,14 @@ class ReplayRunner:
 
     def task(self, name: str) -> Task:
         """Returns a task that is known only from these records."""
-        rows = read(self._dataset, task=name, columns=["device", "dtype", "sizes"])
-        rows = rows[rows["device"] == self.device.name]
+        rows = self._rows_of(name, ["dtype", "sizes"])
         if rows.empty:
             raise NotRecorded(f"{self.device.name} has no records of a task called {name!r}")
         return recorded_task(name, rows["dtype"].iloc[0], rows["sizes"].iloc[0])
+
+    def has_only_imported(self, name: str) -> bool:
+        """Whether the name is that of another tuner's kernel, which may be called like one of our operators."""
+        return set(self._rows_of(name, ["dtype"])["dtype"]) == {UNKNOWN}
 
     def candidates(self, task: Task) -> list[Schedule]:
         return list(self._recordings(task))
@@ -91,12 +95,16 @@ class ReplayRunner:
             self.uncounted.update(recordings[schedule].uncounted)
         return [recordings[schedule].measurement for schedule in schedules]
 
+    def _rows_of(self, name: str, columns: list[str]) -> pd.DataFrame:
+        rows = read(self._dataset, task=name, columns=["device", *columns])
+        return rows[rows["device"] == self.device.name]
+
     def _read_recordings(self, task: Task) -> dict[Schedule, Recording]:
-        columns = ["dtype", "device", "cache", *PROGRAM_COLUMNS, *RESULT_COLUMNS]
-        rows = read(self._dataset, task=task.name, columns=columns)
-        rows = rows[rows["device"] == self.device.name]
+        rows = self._rows_of(task.name, ["dtype", "cache", "measured_at", *PROGRAM_COLUMNS, *RESULT_COLUMNS])
         rows = rows[rows["dtype"] == task.dtype]
         rows = rows[rows["cache"].isin([self.cache, UNKNOWN])]
+        if not task.is_runnable:
+            rows = _of_latest_version(task, rows)
         repeats = defaultdict(list)
         for row in rows.sort_values(PROGRAM_COLUMNS).itertuples():
             schedule = recorded_schedule(row.family, row.schedule)
@@ -115,6 +123,16 @@ def _shipped_records_of(device: str) -> list[str]:
     if SHIPPED.get(device) == (device,):
         return [device]
     return ["hopper", "cpu"]
+
+
+def _of_latest_version(task: Task, rows: pd.DataFrame) -> pd.DataFrame:
+    """A user's kernel changes version with its source, and the timings of two sources are no repeats of each other."""
+    by_age = rows.sort_values("measured_at", na_position="first", kind="stable")
+    latest = by_age.groupby("family")["family_version"].transform("last")
+    is_latest = by_age["family_version"] == latest
+    if not is_latest.all():
+        warnings.warn(f"{task.name} has records of several sources; only the last measured is replayed", stacklevel=2)
+    return rows[is_latest.reindex(rows.index)]
 
 
 def _is_current(task: Task, schedule: Schedule, version: int) -> bool:

@@ -138,9 +138,18 @@ def local_target(name: str) -> Target:
 
 
 def task_on(runner: Runner, task: Task | str) -> Task:
-    """The task, with its dtype settled for the runner's device. In a replay, a name may be that of an imported task."""
-    if isinstance(task, str) and isinstance(runner, ReplayRunner) and not names.is_operator_name(task.strip().lower()):
-        return runner.task(task)
-    if not isinstance(task, Task | str):
+    """The task, with its dtype settled for the runner's device."""
+    if isinstance(task, str):
+        task = named_task(runner, task)
+    if not isinstance(task, Task):
         raise TaskError(f"a task or its name is needed, not a {type(task).__name__}")
-    return catalog.on_device(names.task(task) if isinstance(task, str) else task, runner.device)
+    return catalog.on_device(task, runner.device)
+
+
+def named_task(runner: Runner, name: str) -> Task:
+    """One of our operators. In a replay the name may also be that of an imported task."""
+    if not isinstance(runner, ReplayRunner):
+        return names.task(name)
+    if names.is_operator_name(name.strip().lower()) and not runner.has_only_imported(name):
+        return names.task(name)
+    return runner.task(name)

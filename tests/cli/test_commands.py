@@ -190,6 +190,10 @@ def test_the_dataset_actions(run, tmp_path):
     [
         ("frobnicate", "unknown command"),
         ("tune", "say what to work on"),
+        ("tune task=[]", "there is no task"),
+        ("tune task=linear-8x8x8 ~out", "out= is needed"),
+        ("tune task=linear-8x2048x1536 device=h100 dataset=h100 dtype=bfloat16", "linear-8x2048x1536 in bfloat16"),
+        ("train dataset=h100 model=[mlp,gnn] out=m", "--multirun model=mlp,gnn"),
         ("tune task=linear-8x8", "not a task name"),
         ("tune task=linear-8x8x8 trials=-1", "trials is -1"),
         ("tune task=linear-8x8x8 trials=many", "trials is 'many'"),

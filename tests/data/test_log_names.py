@@ -16,6 +16,7 @@ from costmodel.data.programs import programs_by_task
 from costmodel.data.replay import recorded_devices
 from costmodel.data.summary import summarise
 from costmodel.data.validation import validate
+from tests.command_line import run_command
 from tests.data.samples import ansor, autotvm, cache, meta_schedule, t4, tar, workloads, write_files
 from tests.support import row
 
@@ -208,3 +209,30 @@ def test_another_file_does_not_join_a_task_of_a_released_dataset(tmp_path):
     import_logs(write_files(tmp_path / "other", {"spmv_0.json": t4("ms", 99)}), old, device="a100")
     assert costmodel.read(old, task="other/spmv_0")["latency_us"].max() == 99_000
     assert json.loads(costmodel.read(old, task="spmv_0")["details"][0]) == {"counter": 7}
+
+
+def imported_apart(tmp_path, times, **options):
+    for name, time in zip("ab", times, strict=True):
+        logs = write_files(tmp_path / f"logs-{name}", {"spmv.json": t4("ms", time, device="A100")})
+        import_logs(logs, tmp_path / name, **options)
+    return tmp_path / "a", tmp_path / "b"
+
+
+def test_different_tasks_that_separate_imports_named_alike_are_not_pooled(tmp_path):
+    first, second = imported_apart(tmp_path, (1, 50))
+    with pytest.raises(costmodel.DatasetError, match="both have a task called spmv"):
+        load_groups([first, second])
+    status, printed = run_command("dataset", "merge", f"dataset={first}", f"out={second}")
+    assert status == 2 and "both have a task" in printed and counts(second)["rows"] == 2
+
+
+@pytest.mark.parametrize(("times", "task"), [((1, 1.1), None), ((1, 50), "mine")])
+def test_runs_that_agree_or_that_the_user_named_alike_may_be_joined(tmp_path, times, task):
+    (group,) = load_groups(imported_apart(tmp_path, times, task=task))
+    assert group.latency_us.item() == pytest.approx(500 * sum(times))
+
+
+def test_a_kernel_named_like_an_operator_of_ours_can_be_replayed(tmp_path):
+    logs = write_files(tmp_path / "logs", {"a.json": cache({"time": 1}, kernel_name="softmax", problem_size=[8, 4])})
+    import_logs(logs, tmp_path / "out")
+    assert costmodel.tune("softmax-8x4", device="some-gpu", dataset=tmp_path / "out").latency_us == 1000

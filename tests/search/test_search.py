@@ -2,6 +2,7 @@ import itertools
 import json
 import shutil
 from dataclasses import replace
+from datetime import datetime
 
 import numpy as np
 import pytest
@@ -36,6 +37,16 @@ def test_a_replay_answers_only_from_records():
         ReplayRunner("h100").measure(TASK, [Schedule.of("mma", bm=1)])
     with pytest.raises(NotRecorded, match="no cold records of linear-1x1x1"):
         costmodel.tune("linear-1x1x1", device="h100")
+
+
+def test_a_replay_never_pools_two_sources_of_a_users_kernel(tmp_path):
+    def record(version, year, latency_us):
+        mine = {"task": "mine", "family": "mine", "family_version": version, "measured_at": datetime(year, 1, 1)}
+        return row(latency_us=latency_us) | mine
+
+    store(tmp_path, [record(9, 2020, 1.0), record(5, 2022, 30.0), record(7, 2021, 2.0)])
+    with pytest.warns(UserWarning, match="only the last measured"):
+        assert costmodel.tune("mine", device="h100", dataset=tmp_path).latency_us == 30
 
 
 def test_only_the_asked_devices_rows_compete(tmp_path):
