@@ -19,7 +19,7 @@ from collectors.measurement import CacheMode, Measurement, Status
 from collectors.platforms import platform_of
 from collectors.program import Program
 from collectors.progress import Progress, silent
-from collectors.worker import Load, Start, Worker, WorkerThread
+from collectors.worker import LoadTask, Start, Worker, WorkerThread
 
 MAX_SLOWDOWN = 4  # how much slower than the checked launch the timed ones may be
 CHECK_BYTES_PER_S = 100e6  # checking and restoring outputs is not the program's time
@@ -198,7 +198,7 @@ class Collector:
         return self._worker
 
     def _load(self, worker: Worker, data: CheckData) -> Worker:
-        worker.send(Load(data, self.settings.cache))
+        worker.send(LoadTask(data, self.settings.cache))
         if refusal := worker.receive(START_LIMIT_S):
             raise TooLarge(refusal)
         self._loaded = data

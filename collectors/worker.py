@@ -28,7 +28,7 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadTask:
     data: CheckData
     cache: CacheMode
 
@@ -87,7 +87,7 @@ def serve(connection: Connection) -> None:
 
 
 def answer_messages(connection: Connection) -> None:
-    """Answers `Start` with the probe's usual time, `Load` with None or a reason, and a program with a measurement.
+    """Answers `Start` with the probe's usual time, `LoadTask` with None or a reason, and a program with a measurement.
 
     It returns only once a program has broken the device.
     """
@@ -99,7 +99,7 @@ def answer_messages(connection: Connection) -> None:
     probe = Probe(platform.busy_ratio, first_us, start.usual_probe_us, device.clock_mhz)
     connection.send(probe.usual_us)
     tolerance: float | None = None  # None after a failure: the buffers are in doubt, so queued programs are dropped
-    read_ahead: list[Executable | Load] = []
+    read_ahead: list[Executable | LoadTask] = []
 
     def prepare_next() -> None:
         if not read_ahead and connection.poll():
@@ -109,7 +109,7 @@ def answer_messages(connection: Connection) -> None:
 
     while True:
         message = read_ahead.pop() if read_ahead else connection.recv()
-        if isinstance(message, Load):
+        if isinstance(message, LoadTask):
             try:
                 bench.load(message.data, message.cache)
             except (MemoryError, OSError) as error:

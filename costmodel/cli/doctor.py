@@ -39,7 +39,7 @@ print(cupy.__version__)
 Check = Callable[[], str]  # it returns what it found, or raises with the fix
 
 
-class Report:
+class Checklist:
     """Runs checks against one deadline, and prints a line for each."""
 
     def __init__(self, limit_s: float) -> None:
@@ -79,41 +79,41 @@ class Report:
 
 
 def run(options: Options) -> None:
-    report = Report(options.number("limit_s", 0.01, 1e4))
+    checklist = Checklist(options.number("limit_s", 0.01, 1e4))
     with ExitStack() as cleanup:
-        if not report.check("cache", partial(_use_empty_cache, cleanup)):
+        if not checklist.check("cache", partial(_use_empty_cache, cleanup)):
             os.environ["COSTMODEL_CACHE"] = cleanup.enter_context(tempfile.TemporaryDirectory())
-        if report.check("C compiler", _check_c_compiler):
-            _check_device(report, "cpu")
-        gpus = _usable_gpus(report)
+        if checklist.check("C compiler", _check_c_compiler):
+            _check_device(checklist, "cpu")
+        gpus = _usable_gpus(checklist)
         with ThreadPoolExecutor() as pool:
-            list(pool.map(partial(_check_device, report), gpus))
-    if not report.failures:
+            list(pool.map(partial(_check_device, checklist), gpus))
+    if not checklist.failures:
         print("This machine is ready.")
         return
-    print(f"Failed: {', '.join(report.failures)}.", flush=True)
-    if report.timed_out:
+    print(f"Failed: {', '.join(checklist.failures)}.", flush=True)
+    if checklist.timed_out:
         os._exit(FAILED)  # an orderly exit would wait for the check that hangs
     sys.exit(FAILED)
 
 
-def _usable_gpus(report: Report) -> list[str]:
+def _usable_gpus(checklist: Checklist) -> list[str]:
     """Checks what all GPUs need, and returns their names if it works."""
-    if not report.check("driver", _check_driver):
+    if not checklist.check("driver", _check_driver):
         return []
     count = installation.gpu_count()
     if count == 0:
-        report.skip("NVRTC", "only a GPU needs it")
-        report.skip("CuPy", "only a GPU needs it")
+        checklist.skip("NVRTC", "only a GPU needs it")
+        checklist.skip("CuPy", "only a GPU needs it")
         return []
-    nvrtc_works = report.check("NVRTC", _check_nvrtc)
-    cupy_works = report.check("CuPy", partial(_check_cupy, report.remaining_s))
+    nvrtc_works = checklist.check("NVRTC", _check_nvrtc)
+    cupy_works = checklist.check("CuPy", partial(_check_cupy, checklist.remaining_s))
     if nvrtc_works and cupy_works:
         return [f"cuda:{ordinal}" for ordinal in range(count)]
     return []
 
 
-def _check_device(report: Report, name: str) -> None:
+def _check_device(checklist: Checklist, name: str) -> None:
     collectors: list[Collector] = []
 
     def start_worker() -> str:
@@ -124,8 +124,8 @@ def _check_device(report: Report, name: str) -> None:
         mode = ", in exclusive-process mode" if target.exclusive_process else ""
         return f"runs on {target.device.name}{mode}"
 
-    if report.check(f"{name} worker", start_worker):
-        report.check(f"{name} kernel", partial(_check_kernel, collectors[0]))
+    if checklist.check(f"{name} worker", start_worker):
+        checklist.check(f"{name} kernel", partial(_check_kernel, collectors[0]))
 
 
 def _use_empty_cache(cleanup: ExitStack) -> str:

@@ -9,7 +9,9 @@ from costmodel.graphs.pass_sequences import measure_sequences, sampled_sequences
 
 
 def run(options: Options) -> None:
-    count, seed, out = options.whole("sequences", 2), options.whole("seed"), options.output()
+    count = options.whole("sequences", 2)
+    seed = options.whole("seed")
+    out = options.output()
     for path in map(options.resolve, options.items("module")):
         sequences = sampled_sequences(count, [seed, zlib.crc32(path.stem.encode())])
         with progress_bars() as progress:

@@ -32,7 +32,7 @@ class NotRecorded(DatasetError):
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedProgram:
     """What measuring one program gave, and what it cost."""
 
     measurement: Measurement
@@ -99,7 +99,7 @@ class ReplayRunner:
         rows = read(self._dataset, task=name, columns=["device", *columns])
         return rows[rows["device"] == self.device.name]
 
-    def _read_recordings(self, task: Task) -> dict[Schedule, Recording]:
+    def _read_recordings(self, task: Task) -> dict[Schedule, RecordedProgram]:
         rows = self._rows_of(task.name, ["dtype", "cache", "measured_at", *PROGRAM_COLUMNS, *RESULT_COLUMNS])
         rows = rows[rows["dtype"] == task.dtype]
         rows = rows[rows["cache"].isin([self.cache, UNKNOWN])]
@@ -142,7 +142,7 @@ def _is_current(task: Task, schedule: Schedule, version: int) -> bool:
     return catalog.program_id(task, schedule).family_version == version
 
 
-def _recording(repeats: list[Any]) -> Recording:
+def _recording(repeats: list[Any]) -> RecordedProgram:
     """Pools the repeats of a program, and charges for the first."""
     first = repeats[0]
     cost_s = 0.0
@@ -159,7 +159,7 @@ def _recording(repeats: list[Any]) -> Recording:
         launches = first.launches if pd.notna(first.launches) else 1
         cost_s += float(sum(first.runs_us)) * launches / 1e6
         uncounted.append("checking and other overheads")
-    return Recording(pooled([_measurement(row) for row in repeats]), cost_s, tuple(uncounted))
+    return RecordedProgram(pooled([_measurement(row) for row in repeats]), cost_s, tuple(uncounted))
 
 
 def _measurement(row: Any) -> Measurement:

@@ -96,7 +96,7 @@ def test_a_cupy_that_cannot_run_fails(doctor, mock_driver, tmp_path):
 
 def test_a_gpu_on_which_no_worker_starts_fails(doctor):
     # The driver lists it, and the runtime cannot open it.
-    one_gpu = "from costmodel.cli import doctor; doctor._usable_gpus = lambda report: ['cuda:1']"
+    one_gpu = "from costmodel.cli import doctor; doctor._usable_gpus = lambda checklist: ['cuda:1']"
     status, checks = doctor(before=one_gpu, MOCK_GPUS=2, EMULATED_MACHINE='{"gpus": 1}', **NO_CPU)
     assert (status, failures(checks)) == (1, ["C compiler", "cuda:1 worker"])
     assert "no worker starts on h100" in checks["cuda:1 worker"]
