@@ -8,3 +8,7 @@ test: auto  # networks or tasks to keep out; auto takes the usual test networks 
 cache: null  # cold, warm or unknown, if the dataset has several
 max_rows: 1000000  # a larger dataset is sampled, which bounds memory
 seed: 0
+runtime: costmodel  # or pytorch, to train the model of library kernels; test= then names GPUs to keep out
+general: {kind: mlp, epochs: 2, width: 48, depth: 2}  # pytorch: the model for GPUs that the dataset lacks
+max_kernels: 20000  # pytorch: of each family, dtype and source
+device: null  # pytorch: the YAML file of a GPU in the dataset that the catalogue lacks

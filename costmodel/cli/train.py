@@ -11,6 +11,7 @@ from costmodel.cli.display import progress_bars
 from costmodel.cli.model_settings import new_model
 from costmodel.cli.options import Options
 from costmodel.data.splits import Split
+from costmodel.latency import RUNTIMES
 from costmodel.models.errors import ModelError
 from costmodel.models.experiments import train
 from costmodel.models.interface import CostModel
@@ -22,6 +23,11 @@ MODEL_FILES = ("weights.safetensors", "trees.json", SPLIT_FILE)
 
 
 def run(options: Options) -> None:
+    if options.choice("runtime", RUNTIMES) == "pytorch":
+        from costmodel.cli import library_models  # it loads torch
+
+        library_models.train(options)
+        return
     dataset = options.dataset()
     model = new_model(options.raw("model"))
     out = options.own_output()

@@ -4,12 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from collectors.errors import DatasetError
+from costmodel.cli import library_models
 from costmodel.cli.display import progress_bars
 from costmodel.cli.options import Options
 from costmodel.cli.train import prepare_folder, save_with_split
 from costmodel.data.groups import Group, load_groups, task_index
 from costmodel.data.reading import SHIPPED
 from costmodel.data.splits import split_tasks
+from costmodel.latency import RUNTIMES
 from costmodel.models.errors import ModelError
 from costmodel.models.interface import CostModel, Run
 from costmodel.models.registry import load_model
@@ -22,6 +24,10 @@ SETTING_LIMIT = 100  # `Transfer` checks each more narrowly
 
 def run(options: Options) -> None:
     settings = {name: options.number(name, 0, SETTING_LIMIT) for name in NUMERIC_SETTINGS}
+    if options.choice("runtime", RUNTIMES) == "pytorch":
+        # The records that the shipped model learned from do not ship, so `auto` cannot be `joint`.
+        library_models.transfer(options, _asked_for(options, "finetune", settings))
+        return
     dataset = options.dataset()
     out = options.own_output()
     seed = options.whole("seed")
@@ -43,17 +49,21 @@ def chosen_transfer(options: Options, model: CostModel, **settings: Any) -> tupl
 
     `method=auto` is `joint`, or `finetune` if the shipped records have none that the model was trained on.
     """
-    method = options.choice("method", ("auto", *METHODS))
-    steps = options.whole("steps", 1) if options.given("steps") else None
-    transfer = Transfer(method="joint" if method == "auto" else method, steps=steps, **settings)
+    transfer = _asked_for(options, "joint", settings)
     if not transfer.needs_source:
         return transfer, []
     source = _source_groups(options, model)
     if source:
         return transfer, source
-    if method == "auto" and not options.given("source"):
+    if options.text("method").lower() == "auto" and not options.given("source"):
         return replace(transfer, method="finetune"), []
     raise ModelError(f"{transfer.method} needs records that the model was trained on; name them with source=")
+
+
+def _asked_for(options: Options, auto_method: str, settings: dict[str, Any]) -> Transfer:
+    method = options.choice("method", ("auto", *METHODS))
+    steps = options.whole("steps", 1) if options.given("steps") else None
+    return Transfer(method=auto_method if method == "auto" else method, steps=steps, **settings)
 
 
 def _source_groups(options: Options, model: CostModel) -> list[Group]:

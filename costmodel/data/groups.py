@@ -5,6 +5,7 @@ import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -43,6 +44,13 @@ class Group:
     networks: tuple[str, ...]
     schedules: Sequence[Schedule]
     latency_us: np.ndarray  # the median, where a program was measured more than once
+
+    ranked: ClassVar[bool] = True  # whether its programs are alternatives, among which the fastest matter most
+
+    @property
+    def own_folds(self) -> np.ndarray | None:
+        """A number for each program that decides its fold, where whole groups cannot be dealt into folds."""
+        return None
 
     def only(self, rows: np.ndarray) -> "Group":
         """Returns the group with only the programs at these positions."""

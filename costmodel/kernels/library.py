@@ -5,6 +5,7 @@ A call is recorded as a task, a dtype and options. The task has the name of ours
 """
 
 import re
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -248,6 +249,11 @@ class Elementwise(LibraryKernel):
     @property
     def name(self) -> str:
         return f"{self.operator}-{self.rows}x{self.columns}"
+
+
+def library_version(library: str) -> int:
+    """The `family_version` of a library's records, so that two libraries' timings of one kernel are both kept."""
+    return zlib.crc32(library.encode())
 
 
 def _sizes(*names: str) -> str:

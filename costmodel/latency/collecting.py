@@ -21,11 +21,11 @@ from collectors.schema import KEY, SCHEMA
 from collectors.shards import FLUSH_S, list_shards, new_name, opened_for_writing, read_shard, write_shard
 from costmodel.backends.registry import backend_of
 from costmodel.data.logs.rows import canonical
-from costmodel.kernels.library import LIBRARY_FAMILY, LibraryKernel
+from costmodel.kernels.library import LIBRARY_FAMILY, LibraryKernel, library_version
 from costmodel.latency.torch_calls import torch_call
 from costmodel.tasks.errors import TaskError
 
-LIBRARY_VERSION = 0  # the `family_version`; the column `compiler` has PyTorch's
+LIBRARY = f"pytorch {torch.__version__}"
 RUNS = 3
 MAX_LAUNCHES = 32  # in one timing
 
@@ -67,13 +67,13 @@ def _labels(kernel: LibraryKernel, target: Target, repeat: int) -> dict[str, Any
         "device_spec": target.device.json,
         "driver": target.driver,
         "family": LIBRARY_FAMILY,
-        "family_version": LIBRARY_VERSION,
+        "family_version": library_version(LIBRARY),
         "schedule": canonical(kernel.options),
         "repeat": repeat,
         # The host's timer neither empties a cache nor hides the cost of a call.
         "cache": CacheMode.WARM if platform.is_host else CacheMode.COLD,
         "timing": "host-clock" if platform.is_host else platform.timing_method,
-        "compiler": f"pytorch {torch.__version__}",
+        "compiler": LIBRARY,
     }
 
 

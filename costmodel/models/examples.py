@@ -24,18 +24,27 @@ class Examples:
     fold: np.ndarray
     bounds: np.ndarray  # the row at which each group starts, and then the number of rows
     group_weights: np.ndarray | None = None  # how often each group is drawn, if not by its size
+    ranked: bool = True  # as the groups are; if not, every program counts alike, and a list has any of them
 
     def __len__(self) -> int:
         return len(self.log_latency)
 
     def draw_lists(self, count: int, random: np.random.Generator) -> np.ndarray:
-        """Returns row numbers as `[list, position]`. The programs of a list belong to one group."""
+        """Returns row numbers as `[list, position]`. The programs of a ranked list belong to one group."""
+        if not self.ranked:
+            return self._draw_unranked((count, LIST_LENGTH), random)
         weights = self.group_weights
         if weights is None:
             weights = np.minimum(np.diff(self.bounds), FULL_GROUP_PROGRAMS)
         groups = random.choice(len(weights), (count, 1), p=weights / weights.sum())
         rows = np.searchsorted(self._cumulative_chances, groups + random.random((count, LIST_LENGTH)))
         return rows.clip(self.bounds[groups], self.bounds[groups + 1] - 1)  # rounding may cross a group's edge
+
+    def _draw_unranked(self, shape: tuple[int, int], random: np.random.Generator) -> np.ndarray:
+        if self.group_weights is None:
+            return random.integers(len(self), size=shape)
+        groups = random.choice(len(self.group_weights), shape, p=self.group_weights / self.group_weights.sum())
+        return random.integers(self.bounds[groups], self.bounds[groups + 1])
 
     def digest(self) -> str:
         """Identifies the data, so that a checkpoint is resumed only on the same."""

@@ -94,11 +94,13 @@ class Lowered:
 class PlannedSchedules(list[Schedule]):
     """Schedules that carry their plans, so that several readers need not each plan them. Do not change the list."""
 
-    def __init__(self, task: Task, device: Device, schedules: Sequence[Schedule]) -> None:
+    def __init__(
+        self, task: Task, device: Device, schedules: Sequence[Schedule], lowered: Lowered | None = None
+    ) -> None:
         super().__init__(schedules)
         self.task = task
         self.device = device
-        self.lowered = Lowered.of(task, device, schedules)
+        self.lowered = lowered or Lowered.of(task, device, schedules)
 
 
 def plan_features(task: Task, device: Device, schedules: Sequence[Schedule]) -> pd.DataFrame:

@@ -181,6 +181,7 @@ class NeuralModel(CostModel):
             log_latency=np.log(np.concatenate([group.latency_us for group in groups])),
             fold=np.concatenate(assign_folds(groups).of_programs),
             bounds=np.cumsum([0, *(programs.count for programs in lowered)]),
+            ranked=groups[0].ranked,
         )
 
     def _log_correction(self, lowered: Lowered) -> np.ndarray:

@@ -23,6 +23,7 @@ class Objective:
     def __init__(self, network: Ensemble, examples: Examples) -> None:
         device = network.device
         self._network = network
+        self._ranked = examples.ranked
         self._inputs = {name: torch.as_tensor(array, device=device) for name, array in examples.arrays.items()}
         self._log_latency = torch.as_tensor(examples.log_latency, dtype=torch.float32, device=device)
         self._log_estimate = torch.as_tensor(examples.log_estimate, dtype=torch.float32, device=device)
@@ -36,7 +37,8 @@ class Objective:
         predicted = self._network(batch).view(FOLDS, *rows.shape) + self._log_estimate[rows]
         in_own_fold = self._fold[rows] == self._members
         counted = in_own_fold if held_out else ~in_own_fold
-        return loss(predicted, self._log_latency[rows].expand_as(predicted), counted)
+        measured = self._log_latency[rows].expand_as(predicted)
+        return (loss if self._ranked else latency_loss)(predicted, measured, counted)
 
 
 def loss(predicted: Tensor, measured: Tensor, counted: Tensor) -> Tensor:
@@ -50,10 +52,12 @@ def loss(predicted: Tensor, measured: Tensor, counted: Tensor) -> Tensor:
     given = _log_chance_of_being_fastest(predicted, counted)
     lists = counted.any(-1).sum().clamp(min=1)
     ranking_term = (wanted.exp() * (wanted - given)).sum() / lists
+    return RANKING_WEIGHT * ranking_term + latency_loss(predicted, measured, counted)
 
+
+def latency_loss(predicted: Tensor, measured: Tensor, counted: Tensor) -> Tensor:
     errors = torch.nn.functional.smooth_l1_loss(predicted, measured, reduction="none", beta=QUADRATIC_BELOW)
-    latency_term = (errors * counted).sum() / counted.sum().clamp(min=1)
-    return RANKING_WEIGHT * ranking_term + latency_term
+    return (errors * counted).sum() / counted.sum().clamp(min=1)
 
 
 def _log_chance_of_being_fastest(log_times: Tensor, counted: Tensor) -> Tensor:

@@ -129,7 +129,8 @@ class Trees(CostModel):
             lowered = Lowered.of(group.task, group.device, group.schedules)
             features.append(lowered.features(self._feature_names))
             labels.append(np.log(group.latency_us / lowered.estimate_us()))
-            weights.append(BASE_WEIGHT + (group.latency_us.min() / group.latency_us) ** FAST_POWER)
+            speed = group.latency_us.min() / group.latency_us
+            weights.append(BASE_WEIGHT + speed**FAST_POWER if group.ranked else np.ones_like(speed))
         return lightgbm.Dataset(np.concatenate(features), np.concatenate(labels), weight=np.concatenate(weights))
 
     def _log_correction(self, lowered: Lowered) -> np.ndarray:

@@ -41,6 +41,10 @@ def assign_folds(groups: Sequence[Group]) -> Folds:
     if sum(counts) < MIN_PROGRAMS:
         return Folds(None, [np.full(count, NO_FOLD) for count in counts])
 
+    own_folds = [group.own_folds % FOLDS for group in groups if group.own_folds is not None]
+    if own_folds:
+        return Folds("task", own_folds)
+
     identities = [task_identity(group.task.name) for group in groups]
     tasks = sorted(set(identities), key=lambda name: (zlib.crc32(name.encode()), name))
     if len(tasks) < MIN_TASKS:

@@ -95,6 +95,12 @@ def test_aiconfigurators_dtypes_are_kept_apart(imported):
     assert list(records.iloc[0][["latency_us", "timing", "cache", "compiler"]]) == [125, "graph", "cold", "trtllm 1.2"]
 
 
+def test_two_libraries_timings_of_one_kernel_are_both_kept(imported):
+    imported(parquet(GEMM), "first_perf.parquet")
+    _, records = imported(parquet({**GEMM, "framework": "SGLang", "latency": 0.25}), "second_perf.parquet")
+    assert list(records["compiler"]) == ["trtllm 1.2", "sglang 1.2"]
+
+
 def test_decoding_has_one_query_and_counts_its_cache(imported):
     prefill = {**ATTENTION, "op_name": "context_attention", "isl": 16, "step": 0}
     decoding = {**ATTENTION, "op_name": "generation_attention", "isl": 1, "step": 63, "latency": 1.0}

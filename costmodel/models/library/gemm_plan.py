@@ -73,8 +73,9 @@ def product_facts(product: Product, rates: Rates) -> dict[str, Column]:
     """What decides which kernel a library really takes, and how well that fills the GPU."""
     facts = {
         "alignment.m": alignment(product.m * rates.item_bytes),
-        "alignment.n": alignment(product.n * rates.item_bytes),
-        "alignment.k": alignment(product.k * rates.item_bytes),
+        # In the tables only the narrowest layers have less than the widest alignment, which a model would confuse.
+        "alignment.n": np.minimum(alignment(product.n * rates.item_bytes), VECTOR_BYTES),
+        "alignment.k": np.minimum(alignment(product.k * rates.item_bytes), VECTOR_BYTES),
     }
     for side in (16, 64, 256):
         facts[f"fill.m{side}"] = product.m / round_up(product.m, side)

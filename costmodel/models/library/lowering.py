@@ -10,11 +10,13 @@ import numpy as np
 
 from costmodel.devices.gpu import Gpu
 from costmodel.kernels.library import (
+    DTYPE_BYTES,
     ELEMENTWISE_OPERATORS,
     POOLING_OPERATORS,
     ROW_OPERATORS,
     Attention,
     Convolution,
+    Elementwise,
     Gemm,
     LibraryKernel,
     WindowKernel,
@@ -37,6 +39,9 @@ PLANNERS: dict[str, Callable[[dict[str, np.ndarray], Rates], KernelPlan]] = {
     **{name: partial(row_plan, name) for name in ROW_OPERATORS},
     **{name: partial(elementwise_plan, name) for name in ELEMENTWISE_OPERATORS},
 }
+MATRIX_OPERATORS = ("gemm", "bmm", "convolution", "prefill", "decoding")
+PLAIN_TENSOR_DTYPES = ("tfloat32", "float16", "bfloat16")
+PLAN_KERNELS = 2048  # in one plan, since a GEMM's weighs every tile for each of them
 
 
 def operator_of(kernel: LibraryKernel) -> str:
@@ -50,15 +55,37 @@ def operator_of(kernel: LibraryKernel) -> str:
     return kernel.operator  # type: ignore[attr-defined]
 
 
+def family_of(kernel: LibraryKernel, gpu: Gpu) -> str:
+    """Names the kernels that behave alike, such as `gemm tensor`: what is learned of one dtype serves its family."""
+    operator = operator_of(kernel)
+    if isinstance(kernel, Elementwise) and kernel.strided:
+        return f"{operator} strided"
+    if operator not in MATRIX_OPERATORS:
+        return f"{operator} {8 * DTYPE_BYTES[kernel.dtype][0]:g}-bit"
+    if not Rates(gpu, kernel.dtype).uses_tensor_cores:
+        return f"{operator} vector"
+    return f"{operator} {'tensor' if kernel.dtype in PLAIN_TENSOR_DTYPES else kernel.dtype}"
+
+
+def rows_by_family(kernels: Sequence[LibraryKernel], gpu: Gpu) -> dict[str, np.ndarray]:
+    """The positions of each family's kernels."""
+    positions = defaultdict(list)
+    for position, kernel in enumerate(kernels):
+        positions[family_of(kernel, gpu)].append(position)
+    return {family: np.array(rows) for family, rows in positions.items()}
+
+
 def planned(kernels: Sequence[LibraryKernel], gpu: Gpu, warm: bool) -> list[PlannedRows]:
-    """A plan for each operator and dtype among the kernels."""
+    """Plans that cover the kernels. Each has one operator and dtype."""
     positions = defaultdict(list)
     for position, kernel in enumerate(kernels):
         positions[operator_of(kernel), kernel.dtype].append(position)
     parts = []
-    for (operator, dtype), rows in positions.items():
-        plan = PLANNERS[operator](_sizes([kernels[row] for row in rows]), Rates(gpu, dtype, warm))
-        parts.append(PlannedRows(operator, np.array(rows), plan))
+    for (operator, dtype), all_rows in positions.items():
+        for start in range(0, len(all_rows), PLAN_KERNELS):
+            rows = all_rows[start : start + PLAN_KERNELS]
+            plan = PLANNERS[operator](_sizes([kernels[row] for row in rows]), Rates(gpu, dtype, warm))
+            parts.append(PlannedRows(operator, np.array(rows), plan))
     return parts
 
 

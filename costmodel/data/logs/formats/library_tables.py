@@ -12,7 +12,7 @@ from costmodel.data.logs.records import converted
 from costmodel.data.logs.rows import US_PER_MS, Row, canonical, success_columns
 from costmodel.data.logs.tables import decimal
 from costmodel.devices.catalog import catalogued_gpu
-from costmodel.kernels.library import LIBRARY_FAMILY, LibraryKernel
+from costmodel.kernels.library import LIBRARY_FAMILY, LibraryKernel, library_version
 
 
 def library_rows(
@@ -36,6 +36,7 @@ def library_rows(
             "task": kernel.name,
             "dtype": kernel.dtype,
             "family": LIBRARY_FAMILY,
+            "family_version": library_version(method["compiler"]),
             "schedule": canonical(kernel.options),
             **method,
             **device_columns(record["device"] or ""),
