@@ -1,5 +1,6 @@
 """What an expression means: statements over indices, as graphs of values."""
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -20,9 +21,11 @@ class Interned(type):
     _lock = threading.Lock()
 
     def __call__(cls, *parts: Any) -> Any:
+        # 0.0 equals -0.0, but a division tells them apart.
+        key = (cls, parts, math.copysign(1, parts[0])) if cls is Constant else (cls, parts)
         with Interned._lock:
-            if (value := Interned._known.get((cls, parts))) is None:
-                value = Interned._known[cls, parts] = super().__call__(*parts)
+            if (value := Interned._known.get(key)) is None:
+                value = Interned._known[key] = super().__call__(*parts)
         return value
 
 
