@@ -26,9 +26,10 @@ COMPILERS = {
         "backend": "inductor",
         "options": {"freezing": True, "triton.cudagraphs": True, "max_autotune": True},
     },
-    OURS: {"backend": "costmodel"},
-    "all": {"backend": "costmodel", "options": {"passes": "all"}},
-    "none": {"backend": "costmodel", "options": {"passes": "none"}},
+    OURS: {"backend": "costmodel", "options": {"freezing": True}},
+    "default": {"backend": "costmodel"},  # which must notice every write to a weight
+    "all": {"backend": "costmodel", "options": {"freezing": True, "passes": "all"}},
+    "none": {"backend": "costmodel", "options": {"freezing": True, "passes": "none"}},
 }
 CONTENDERS = ("eager", "graphed", *COMPILERS)  # graphed is eager PyTorch, captured in a CUDA graph
 CPU_CONTENDERS = ("eager", "inductor", "all", "none")

@@ -42,6 +42,7 @@ class CompileSettings:
     trials: int = 0  # for each task, of a full search in a worker
     model: ModelLike | None = None
     compare: bool = True  # whether to time our kernels against PyTorch's
+    winograd: bool = True  # whether a CPU may use Winograd's method, which spreads a NaN to a whole tile of outputs
 
     def __post_init__(self) -> None:
         whole_number("trials", self.trials or 0)
@@ -112,7 +113,7 @@ def compile_trace(
     """
     target = target or target_of(device)
     runner = InProcessRunner(target, ScratchInputs(target, device).bind)
-    scheduler = NetworkScheduler(runner, settings.model, settings.trials)
+    scheduler = NetworkScheduler(runner, settings.model, settings.trials, settings.winograd)
     comparison = LibraryComparison(trace, runner)
     graph = translated(trace, device, target.device.kind)
     names = tuple(selected_passes(graph) if settings.passes is None else settings.passes)

@@ -1,12 +1,9 @@
 """Runs a graph whose kernels are built."""
 
-import ctypes
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,17 +11,17 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from collectors.builder import Executable
 from collectors.device import Target
-from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, Node, View
+from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, Node, SameTensor, View
 from costmodel.graphs.launching import Workspace
 from costmodel.graphs.memory import arena_offsets
 from costmodel.graphs.steps import Step, Values, flat, kernel_step, last_reads, library_step, viewer
 from costmodel.graphs.streams import current_stream, is_capturing
+from costmodel.graphs.weight_watch import ContentWatch, VersionWatch, WeightWatch
 from costmodel.kernels.frozen_steps import split
 from costmodel.programs import catalog
 from costmodel.tasks.operators import Operator
 
 MAX_BINDINGS = 128  # one graph serves every layer of a network that breaks between its layers
-SAMPLED_VALUES = 8
 GPU_ALIGNMENT_BYTES = 16  # of a GPU's wide loads
 
 
@@ -37,27 +34,17 @@ class Built:
     program: Executable
 
 
+@dataclass(frozen=True, eq=False)
 class Binding:
-    """All that follows from one set of weights. Each call checks it, so the loops over them stay out of Python."""
+    """The folded and packed tensors that follow from one set of weights."""
 
-    def __init__(self, weights: list[torch.Tensor], values: Values) -> None:
-        self.values = values
-        self._storages = [StorageWeakRef(weight.untyped_storage()) for weight in weights]
-        self._counted = [not weight.is_inference() for weight in weights]
-        self._samples = [_first_values(weight) for weight in weights if weight.is_cpu and weight.numel()]
-        self._bound_state = self._state(weights)
+    values: Values
+    watch: WeightWatch
+    storages: list[StorageWeakRef]  # of the weights
 
     @property
     def expired(self) -> bool:
-        return any(map(StorageWeakRef.expired, self._storages))
-
-    def holds_for(self, weights: list[torch.Tensor]) -> bool:
-        """They must lie at the addresses that it was made for."""
-        return not self.expired and self._state(weights) == self._bound_state
-
-    def _state(self, weights: list[torch.Tensor]) -> tuple[list[int], bytes]:
-        """PyTorch counts no write through `.data`, so on a CPU some values are read too."""
-        return list(map(attrgetter("_version"), compress(weights, self._counted))), b"".join(self._samples)
+        return any(map(StorageWeakRef.expired, self.storages))
 
 
 @dataclass(eq=False)
@@ -85,7 +72,9 @@ class Execution:
         self._folded_nodes = [node for node in graph.nodes if graph.is_folded(node)]
         self._call_nodes = [node for node in graph.nodes if not graph.is_folded(node)]
         self._prepares = bool(self._folded_nodes) or any(program.steps for _, program in self._packing.values())
-        self._weight_positions = [position for position, buffer in graph.inputs.items() if buffer.static]
+        self._weight_positions = sorted(graph.weights.positions)
+        prepared_from = self._prepared_from()
+        self._watched_positions = [position for position, buffer in graph.inputs.items() if buffer in prepared_from]
         self._viewers = [viewer(graph, output) if isinstance(output, View) else None for output in graph.outputs]
         returned = graph.returned
         self._returned_inputs = [(position, buffer) for position, buffer in graph.inputs.items() if buffer in returned]
@@ -115,13 +104,15 @@ class Execution:
         """What is derived from these arguments' weights. It is the same object until they move or change."""
         weights = [arguments[position] for position in self._weight_positions]
         addresses = tuple(map(torch.Tensor.data_ptr, weights))
-        frozen = weights if self._prepares else []
+        watched = [arguments[position] for position in self._watched_positions]
         binding = lane.bindings.get(addresses)
-        if binding is not None and binding.holds_for(frozen):
+        if binding is not None and not binding.watch.has_changed(watched):
             return binding
         for stale in [key for key, other in lane.bindings.items() if key == addresses or other.expired]:
             del lane.bindings[stale]
-        binding = lane.bindings[addresses] = Binding(frozen, self._prepare(arguments))
+        watch = VersionWatch(watched) if self.graph.weights.promised else ContentWatch(watched)
+        storages = [StorageWeakRef(weight.untyped_storage()) for weight in weights]
+        binding = lane.bindings[addresses] = Binding(self._prepare(arguments), watch, storages)
         if len(lane.bindings) > MAX_BINDINGS:
             lane.bindings.popitem(last=False)
         return binding
@@ -141,10 +132,25 @@ class Execution:
         """The call's outputs. One that is a view of an input is a view of the caller's own tensor."""
         for position, buffer in self._returned_inputs:
             values[buffer] = arguments[position]
-        return [
-            tensor_of(values) if tensor_of else output
-            for output, tensor_of in zip(self.graph.outputs, self._viewers, strict=True)
-        ]
+        outputs: list[Any] = []
+        for output, tensor_of in zip(self.graph.outputs, self._viewers, strict=True):
+            if isinstance(output, SameTensor):
+                outputs.append((arguments if output.among == "argument" else outputs)[output.position])
+            elif tensor_of:
+                # Autograd restricts what may later be done to a view that was made without gradients.
+                outputs.append(tensor_of(values).detach())
+            else:
+                outputs.append(output)
+        return outputs
+
+    def _prepared_from(self) -> set[Buffer]:
+        """The buffers that folding and packing read."""
+        buffers = {buffer for node in self._folded_nodes for buffer in node.reads}
+        for node, (_, program) in self._packing.items():
+            if program.steps:
+                kernel = self._built[node]
+                buffers.update(kernel.inputs[position] for position in kernel.task.frozen)
+        return buffers
 
     def _inputs(self, arguments: Sequence[Any]) -> Values:
         values: Values = {buffer: arguments[position] for position, buffer in self.graph.inputs.items()}
@@ -198,9 +204,3 @@ class Execution:
         return {
             buffer: memory[offset : offset + buffer.size_bytes].view(buffer.dtype) for buffer, offset in offsets.items()
         }
-
-
-def _first_values(weight: torch.Tensor) -> Any:
-    """A view of their bytes that does not keep the weight alive."""
-    count = min(SAMPLED_VALUES if weight.is_contiguous() else 1, weight.numel())
-    return (ctypes.c_char * (count * weight.itemsize)).from_address(weight.data_ptr())

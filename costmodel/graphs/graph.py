@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -194,6 +194,23 @@ def read_by(statements: Sequence[Statement], buffers: Iterable[Buffer]) -> list[
     return [by_name[name] for name in dict.fromkeys(names) if name not in defined]
 
 
+@dataclass(frozen=True)
+class SameTensor:
+    """An output that is the very object that an argument or an earlier output is."""
+
+    among: Literal["argument", "output"]
+    position: int
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Which of a graph's arguments are parameters or buffers, by their positions."""
+
+    positions: frozenset[int] = frozenset()  # they seldom move, so a CUDA graph reads them in place
+    frozen: frozenset[int] = frozenset()  # those of them that are folded and packed in advance
+    promised: bool = False  # the user changes the frozen ones only in ways that PyTorch counts
+
+
 @dataclass
 class Graph:
     """A network's nodes in the order in which they run, and what the passes have decided about it."""
@@ -201,7 +218,8 @@ class Graph:
     inputs: dict[int, Buffer]  # by their position among the arguments
     constants: dict[Buffer, torch.Tensor]
     nodes: list[Node]
-    outputs: list[Any]  # views, and whatever is not a tensor
+    outputs: list[Any]  # a `View` or a `SameTensor` for each tensor, and whatever is not a tensor
+    weights: Weights = Weights()
     orders: dict[Buffer, tuple[int, ...]] = field(default_factory=dict)  # of the axes in memory, where a pass chose it
     folded: set[Buffer] = field(default_factory=set)  # computed once for each set of weights
     reuses_buffers: bool = False

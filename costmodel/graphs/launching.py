@@ -9,6 +9,7 @@ from collectors.builder import Executable
 from collectors.device import Target
 from collectors.program import Scratch
 from costmodel.backends.registry import backend_of
+from costmodel.graphs.streams import current_stream
 
 MAX_BINDINGS = 16  # allocators hand out the same addresses again and again
 
@@ -18,15 +19,15 @@ Launch = Callable[..., None]  # of the buffers' addresses
 class Workspace:
     """Scratch for programs that run one after another, never two at once."""
 
-    def __init__(self, target: Target, place: torch.device, programs: Sequence[Executable]) -> None:
+    def __init__(self, target: Target, device: torch.device, programs: Sequence[Executable]) -> None:
         self._target = target
-        self._place = place
+        self._device = device
         sizes: dict[tuple[str, bool], int] = {}
         for program in programs:
             for need in program.scratch:
                 key = need.name, need.zeroed
                 sizes[key] = max(need.size_bytes, sizes.get(key, 0))
-        self._memory = {key: torch.zeros(size, dtype=torch.uint8, device=place) for key, size in sizes.items()}
+        self._memory = {key: torch.zeros(size, dtype=torch.uint8, device=device) for key, size in sizes.items()}
 
     def launcher(self, program: Executable) -> Launch:
         """It launches on the stream that is PyTorch's current one when it is called."""
@@ -37,15 +38,10 @@ class Workspace:
             return [launcher.bind(addresses, self._address, stream) for launcher in launchers]
 
         def launch(*addresses: int) -> None:
-            for step in bound(current_stream(self._place), addresses):
+            for step in bound(current_stream(self._device), addresses):
                 step()
 
         return launch
 
     def _address(self, need: Scratch) -> int:
         return self._memory[need.name, need.zeroed].data_ptr()
-
-
-def current_stream(place: torch.device) -> int:
-    # As Triton asks for it: the public call builds a Stream object, which takes microseconds.
-    return torch._C._cuda_getCurrentRawStream(place.index) if place.type == "cuda" else 0

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from costmodel.graphs.graph import Buffer, KernelNode, LibraryNode, Node
+from costmodel.graphs.library_layouts import takes_spaced_rows
 from costmodel.graphs.passes.layouts import reordered
 
 ALIGNMENT_BYTES = 1024
@@ -12,7 +13,7 @@ ALIGNMENT_BYTES = 1024
 def arena_offsets(nodes: Sequence[Node], returned: Collection[Buffer]) -> tuple[dict[Buffer, int], int]:
     """The offset in bytes of each kernel output that can lie in the arena, and the arena's size."""
     last_reader = {buffer: position for position, node in enumerate(nodes) for buffer in node.reads}
-    escaping = {*returned, *(buffer for node in nodes if _may_keep_arguments(node) for buffer in node.reads)}
+    escaping = {*returned, *(buffer for node in nodes if _needs_own_storage(node) for buffer in node.reads)}
     offsets: dict[Buffer, int] = {}
     alive: list[Buffer] = []
     for position, node in enumerate(nodes):
@@ -23,9 +24,9 @@ def arena_offsets(nodes: Sequence[Node], returned: Collection[Buffer]) -> tuple[
     return offsets, max((offset + buffer.size_bytes for buffer, offset in offsets.items()), default=0)
 
 
-def _may_keep_arguments(node: Node) -> bool:
-    """Whether a node may hold on to an argument, or hand it on as its result."""
-    return isinstance(node, LibraryNode) and (node.function is reordered or not node.pure)
+def _needs_own_storage(node: Node) -> bool:
+    """Whether a node may address an argument's storage, hold on to it, or hand it on as its result."""
+    return isinstance(node, LibraryNode) and (node.function is reordered or not takes_spaced_rows(node))
 
 
 def _first_gap(size_bytes: int, alive: Iterable[Buffer], offsets: Mapping[Buffer, int]) -> int:

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from costmodel.graphs import passes
 from costmodel.graphs.compiling import kernel_tasks, translated
-from costmodel.graphs.graph import Graph, KernelNode
+from costmodel.graphs.graph import Graph, KernelNode, Weights
 from costmodel.graphs.operator_names import operator_name
 from costmodel.graphs.passes.selector import selected_passes
 from costmodel.graphs.tracing import Trace, trace
@@ -66,8 +66,8 @@ def module_trace(
             part.training = training
     held, own = {**exported.state_dict, **exported.constants}, iter(tree_leaves((given, dict(keywords or {}))))
     specifications = exported.graph_signature.input_specs
-    # Each is an alias, since tied weights would be one tensor given twice.
     arguments = [held[spec.target].detach() if spec.target else next(own) for spec in specifications]
     with torch.no_grad():
-        weights = [at for at, spec in enumerate(specifications) if spec.target]
-        return trace(exported.graph_module.forward, arguments, weights), arguments
+        positions = frozenset(at for at, spec in enumerate(specifications) if spec.target)
+        weights = Weights(positions, frozen=positions, promised=True)
+        return trace(exported.graph_module, arguments, weights, strict=False), arguments

@@ -6,20 +6,22 @@ result's value at `builder.indices`. An argument that its signature lacks leaves
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
 
-from costmodel.graphs.graph import View, axes_of
+from costmodel.graphs.graph import View, axes_of, views_in
 from costmodel.graphs.node_builder import NodeBuilder, NotCovered, Reader, reduction_over
 from costmodel.tasks.affine import Affine, Index, plain
 from costmodel.tasks.formula import Position, Reduce, Value, call
 
 MAX_CONCATENATED_TENSORS = 8
 MAX_ATTENTION_SCORES = 1 << 26  # our attention stores them, and PyTorch's does not
-LOWEST = -3e38
+LOWEST_FLOAT = torch.finfo(torch.float32).min  # a mask may be this low, and only minus infinity hides a whole row
 MIN_SOFTMAX_SUM = 1e-30  # a row that is all masked sums to 0, and any other to at least 1
+EXACT_EXP = "exp_subnormal"  # a logarithm may follow, which would turn a flushed result into minus infinity
+QUICK_EXP = "exp"  # for probabilities that only a GEMM reads
 
 GEMM_KINDS = frozenset({"linear", "bmm", "convolution", "attention"})
 POINTWISE_KINDS = frozenset({"elementwise", "batch_norm"})
@@ -206,18 +208,18 @@ def softmax(safe: bool) -> Lowering:
     def lowering(builder: NodeBuilder, x: View, axis: int, _dtype_option: Any = None) -> Value:
         if not x.shape:
             raise NotCovered
-        return _softmax(builder, builder.indices, lambda subscripts: builder.read(x, subscripts), axis, safe)
+        return _softmax(builder, builder.indices, partial(builder.read, x), axis, safe, EXACT_EXP)
 
     return lowering
 
 
-def _softmax(builder: NodeBuilder, indices: Sequence[Index], score: Reader, axis: int, safe: bool) -> Value:
+def _softmax(builder: NodeBuilder, indices: Sequence[Index], score: Reader, axis: int, safe: bool, exp: str) -> Value:
     """A safe softmax gives zeros, and not NaN, for a row of minus infinity."""
     reduced, along = reduction_over([axis % len(indices)], [index.extent for index in indices], indices)
     row_max: Value = Reduce("max", reduced, score(along))
     if safe:
-        row_max = call("maximum", LOWEST, row_max)
-    exponential = builder.define(indices, call("exp", call("sub", score(indices), row_max)))
+        row_max = call("maximum", LOWEST_FLOAT, row_max)
+    exponential = builder.define(indices, call(exp, call("sub", score(indices), row_max)))
     row_sum: Value = Reduce("sum", reduced, exponential(along))
     if safe:
         row_sum = call("maximum", MIN_SOFTMAX_SUM, row_sum)
@@ -252,17 +254,34 @@ def batch_norm_shift(bias: torch.Tensor | None, mean: torch.Tensor, scale: torch
 
 
 def batch_norm(
-    builder: NodeBuilder, x: View, weight: View | None, bias: View | None, mean: View, variance: View, *settings: Any
+    builder: NodeBuilder,
+    x: View,
+    weight: View | None,
+    bias: View | None,
+    mean: View | None,
+    variance: View | None,
+    *settings: Any,
 ) -> Value:
     """A scale and a shift for each channel. In each of ATen's variants, the last setting is epsilon."""
-    if mean.buffer.dtype != x.buffer.dtype:
+    # Without running statistics, as in an instance norm, it takes those of the batch.
+    if not isinstance(mean, View) or not isinstance(variance, View) or mean.buffer.dtype != x.buffer.dtype:
         raise NotCovered
-    scale = builder.derive(batch_norm_scale, mean.shape, weight, variance, settings[-1])
-    shift = builder.derive(batch_norm_shift, mean.shape, bias, mean, scale)
-    builder.operands = (x, scale)
+    epsilon = settings[-1]
     channel = builder.indices[1:2]
-    scaled = call("mul", builder.read(x, builder.indices), builder.read(scale, channel))
-    return call("add", scaled, builder.read(shift, channel))
+    value = builder.read(x, builder.indices)
+    if all(view.buffer.static for view in views_in([weight, bias, mean, variance])):
+        scale = builder.derive(batch_norm_scale, mean.shape, weight, variance, epsilon)
+        shift = builder.derive(batch_norm_shift, mean.shape, bias, mean, scale)
+        builder.operands = (x, scale)
+        return call("add", call("mul", value, builder.read(scale, channel)), builder.read(shift, channel))
+    # Deriving the two at each call would take several launches, so the kernel does it.
+    inverse_deviation = call("rsqrt", call("add", builder.read(variance, channel), epsilon))
+    value = call("mul", call("sub", value, builder.read(mean, channel)), inverse_deviation)
+    if weight is not None:
+        value = call("mul", value, builder.read(weight, channel))
+    if bias is not None:
+        value = call("add", value, builder.read(bias, channel))
+    return value
 
 
 def attention(
@@ -290,7 +309,7 @@ def attention(
     if causal:
         score = call("where", call("le", Position(plain(j)), Position(plain(i))), score, -math.inf)
     scores = builder.define(pair, score)
-    probabilities = builder.define(pair, _softmax(builder, pair, scores, -1, safe=attn_mask is not None))
+    probabilities = builder.define(pair, _softmax(builder, pair, scores, -1, safe=attn_mask is not None, exp=QUICK_EXP))
     return Reduce("sum", (j,), call("mul", probabilities(pair), builder.read(v, [*batch, j, d])))
 
 
@@ -311,8 +330,9 @@ def cuda_attention(
 
 
 ELEMENTWISE: dict[str, Lowering] = {
-    **{name: builtin(name) for name in ("mul", "div", "pow", "neg", "abs", "sqrt", "rsqrt", "exp", "log", "tanh")},
+    **{name: builtin(name) for name in ("mul", "div", "pow", "neg", "abs", "sqrt", "rsqrt", "log", "tanh")},
     **{name: builtin(name) for name in ("erf", "sigmoid", "relu", "silu", "maximum", "minimum")},
+    "exp": builtin(EXACT_EXP),
     "add": add_or_subtract("add"),
     "sub": add_or_subtract("sub"),
     "rsub": add_or_subtract("sub", reverse=True),

@@ -95,7 +95,9 @@ class Replayer:
         graph = execution.graph
         read = graph.readers()
         self._copied_inputs = [
-            (position, buffer) for position, buffer in graph.inputs.items() if buffer in read and not buffer.static
+            (position, buffer)
+            for position, buffer in graph.inputs.items()
+            if buffer in read and position not in graph.weights.positions
         ]
         self._written_outputs = graph.returned - set(graph.inputs.values())
         self._recordings: WeakKeyDictionary[Binding, Recording | None] = WeakKeyDictionary()
@@ -140,7 +142,7 @@ class Replayer:
 def capture_obstacle(graph: Graph, device: torch.device) -> str | None:
     """Why this graph cannot be captured on this device, or None if it can."""
     # A replay repeats the value that a host scalar had at the capture, so that value must follow from no input.
-    fixed_scalars = {buffer for buffer in graph.constants if _is_host_scalar(buffer, device)}
+    fixed_scalars = {buffer for buffer in graph.constants if buffer.static and _is_host_scalar(buffer, device)}
     for node in graph.nodes:
         if not isinstance(node, LibraryNode):
             continue

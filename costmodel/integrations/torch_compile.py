@@ -6,41 +6,44 @@ import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch._C._dynamo.guards import GlobalStateGuard
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from costmodel.graphs.compiling import (
-    DTYPES,
-    CompiledGraph,
-    CompileSettings,
-    compile_trace,
-    require_agreement,
-    translated,
-)
-from costmodel.graphs.graph import KernelNode, LibraryNode
+from costmodel.graphs.call_keys import CallKeys, transform_obstacle
+from costmodel.graphs.compiling import CompiledGraph, CompileSettings, compile_trace, require_agreement, translated
+from costmodel.graphs.graph import LibraryNode
+from costmodel.graphs.output_forms import require_same_form
 from costmodel.graphs.passes import checked_names
 from costmodel.graphs.passes.selector import selected_passes
+from costmodel.graphs.recorder import Untraceable
 from costmodel.graphs.replay import Replayer, capture_obstacle
+from costmodel.graphs.side_effects import EffectLog
 from costmodel.graphs.streams import is_capturing
-from costmodel.graphs.tracing import Trace, is_scalar_argument, trace
+from costmodel.graphs.tracing import Trace, first_line, main_device, trace
+from costmodel.graphs.weight_watch import Freezing, frozen_weights
 
 __all__ = ["backend", "compile_summary"]
 
-MOST_SHAPES = 16  # of one graph; further ones stay with PyTorch
-MOST_REPORTS = 4096
-OPTIONS = ("passes", "sequences", "trials", "model", "compare", "cuda_graphs")
+MAX_SHAPES = 16  # sets of shapes for one graph; further ones stay with PyTorch
+MAX_REPORTS = 4096
+AUTOTUNE_TRIALS = 16  # for each task, under `mode="max-autotune"`
+OPTIONS = ("passes", "sequences", "trials", "model", "compare", "cuda_graphs", "freezing", "winograd")
+SWITCHES = ("compare", "cuda_graphs", "winograd")
 
 log = logging.getLogger("costmodel")
 
 
 @dataclass
-class Report:
+class CompileReport:
+    """A row of `compile_summary`."""
+
     graph: int
     shapes: str
     calls: int = 0
@@ -52,15 +55,31 @@ class Report:
     passes: tuple[str, ...] = ()
     pytorch: str = ""  # what stays there, and why
     replays: int = 0  # the calls that were one CUDA graph launch
+    frozen_share: float = 0.0  # of the weights' bytes
 
 
-_reports: deque[Report] = deque(maxlen=MOST_REPORTS)
-_numbers = itertools.count()
+@dataclass(frozen=True, kw_only=True)
+class BackendOptions:
+    settings: CompileSettings
+    sequences: Path | None
+    cuda_graphs: bool
+    freezing: Freezing
+
+
+_reports: deque[CompileReport] = deque(maxlen=MAX_REPORTS)
+_graph_numbers = itertools.count()
 
 
 def compile_summary(clear: bool = False) -> pd.DataFrame:
-    """A row for each graph and set of shapes that this process has compiled: how much of it runs on our kernels."""
-    table = pd.DataFrame([asdict(report) for report in _reports], columns=list(Report.__annotations__))
+    """A row for each graph and set of shapes that this process has compiled: how much of it runs on our kernels.
+
+    Args:
+        clear: whether to forget these rows afterwards.
+
+    Example:
+        >>> compile_summary()[["shapes", "flops_share", "pytorch"]]
+    """
+    table = pd.DataFrame(map(asdict, list(_reports)), columns=[field.name for field in fields(CompileReport)])
     if clear:
         _reports.clear()
     return table
@@ -72,113 +91,146 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """Each set of shapes is compiled at its first call, whose result comes from PyTorch and is what ours must match."""
-    options = {"trials": 16 if "autotune" in (mode or "") else 0, **(options or {})}
-    if unknown := options.keys() - OPTIONS:
+    """The backend that `torch.compile` calls with each graph. Each set of shapes is compiled at its first call.
+
+    Args:
+        module: the graph.
+        examples: its arguments, of which only the types are used.
+        options: as given to `torch.compile`; docs/networks.md lists them.
+        mode: as given to `torch.compile`.
+
+    Example:
+        >>> compiled = torch.compile(model.eval(), backend="costmodel", options={"freezing": True})
+    """
+    weights = set()
+    for position, (node, example) in enumerate(zip(module.graph.find_nodes(op="placeholder"), examples, strict=True)):
+        # Mistaking an input for a weight, or the reverse, costs only time.
+        is_buffer = isinstance(example, torch.Tensor) and "_buffers_" in node.name
+        if is_buffer or isinstance(example, torch.nn.Parameter):
+            weights.add(position)
+    return _GraphCache(module, frozenset(weights), _checked_options(options or {}, mode or "default")).call
+
+
+def _checked_options(given: Mapping[str, Any], mode: str) -> BackendOptions:
+    if unknown := given.keys() - OPTIONS:
         raise ValueError(f"the costmodel backend has no option {min(unknown)!r}, only {', '.join(OPTIONS)}")
-    names, sequences = options.pop("passes", "auto"), options.pop("sequences", None)
-    cuda_graphs = options.pop("cuda_graphs", mode != "max-autotune-no-cudagraphs")
-    settings = CompileSettings(passes=None if names == "auto" else checked_names(names), **options)
-    placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
-    weights = {
-        at
-        for at, (node, example) in enumerate(zip(placeholders, examples, strict=True))
-        if isinstance(example, torch.nn.Parameter) or (isinstance(example, torch.Tensor) and "_buffers_" in node.name)
-    }
-    return _Graph(module, weights, settings, Path(sequences) if sequences else None, cuda_graphs).call
+    for name in SWITCHES:
+        if given.get(name, True) not in (True, False):
+            raise ValueError(f"the option {name} must be True or False, not {given[name]!r}")
+    freezing = given.get("freezing", "auto")
+    if freezing not in ("auto", True, False):
+        raise ValueError(f'the option freezing must be "auto", True or False, not {freezing!r}')
+    passes = given.get("passes", "auto")
+    settings = CompileSettings(
+        passes=None if passes == "auto" else checked_names(passes),
+        trials=given.get("trials", AUTOTUNE_TRIALS if "autotune" in mode else 0),
+        model=given.get("model"),
+        compare=given.get("compare", True),
+        winograd=given.get("winograd", True),
+    )
+    return BackendOptions(
+        settings=settings,
+        sequences=Path(given["sequences"]) if given.get("sequences") else None,
+        cuda_graphs=given.get("cuda_graphs", mode != "max-autotune-no-cudagraphs"),
+        freezing=freezing,
+    )
 
 
-class _Graph:
-    def __init__(
-        self,
-        module: torch.fx.GraphModule,
-        weights: set[int],
-        settings: CompileSettings,
-        sequences: Path | None,
-        cuda_graphs: bool,
-    ) -> None:
-        self._cuda_graphs = cuda_graphs
-        self._module, self._weights, self._settings, self._sequences = module, weights, settings, sequences
-        self._number, self._lock = next(_numbers), threading.Lock()
-        self._known: dict[Any, tuple[Report, Callable[..., Any]]] = {}
+class _GraphCache:
+    """One of Dynamo's graphs, and how to run it for each key that it has been called with."""
+
+    def __init__(self, module: torch.fx.GraphModule, weights: frozenset[int], options: BackendOptions) -> None:
+        self._module = module
+        self._weights = weights
+        self._options = options
+        self._keys = CallKeys(module, weights)
+        self._number = next(_graph_numbers)
+        self._lock = threading.Lock()
+        # A key that is a text is a reason to leave calls to PyTorch.
+        self._known: dict[Hashable, tuple[CompileReport, Callable[..., Any]]] = {}
 
     def call(self, *arguments: Any) -> Any:
-        needs_gradients = torch.is_grad_enabled() and any(
-            getattr(argument, "requires_grad", False) for argument in arguments
-        )
-        key = (
-            "gradients"
-            if needs_gradients
-            else tuple(_kind(a) for at, a in enumerate(arguments) if at not in self._weights)
-        )
+        key = self._keys.obstacle or transform_obstacle(arguments) or self._keys.key(arguments)
         if key not in self._known:
-            if any(map(is_capturing, self._devices(arguments))):
-                # Compiling times kernels and reads their results, and neither is possible in a capture.
+            if _is_being_captured(arguments):
+                # Compiling times kernels and reads their results, and a capture allows neither.
                 return self._module.forward(*arguments)
             with self._lock:
-                key = "many" if len(self._known) >= MOST_SHAPES and key not in self._known else key
+                if key not in self._known and not isinstance(key, str) and len(self._known) >= MAX_SHAPES:
+                    key = f"it has had {MAX_SHAPES} sets of shapes"
                 if key not in self._known:
                     return self._first_call(key, arguments)
         report, run = self._known[key]
         report.calls += 1
         return run(*arguments)
 
-    def _devices(self, arguments: Sequence[Any]) -> set[torch.device]:
-        devices = {argument.device for argument in arguments if isinstance(argument, torch.Tensor)}
-        if torch.cuda.is_initialized():
-            devices.add(torch.device("cuda", torch.cuda.current_device()))
-        return devices
-
-    def _first_call(self, key: Any, arguments: Sequence[Any]) -> Any:
-        given = [a for at, a in enumerate(arguments) if at not in self._weights and isinstance(a, torch.Tensor)]
-        report, start = (
-            Report(self._number, " ".join(str(list(tensor.shape)) for tensor in given), calls=1),
-            time.perf_counter(),
-        )
+    def _first_call(self, key: Hashable, arguments: Sequence[Any]) -> Any:
+        """Returns what a plain run in PyTorch gives, which alone has any effects. Our kernels must then match it."""
+        start = time.perf_counter()
+        report = CompileReport(self._number, self._shapes(arguments), calls=1)
         run: Callable[..., Any] = self._module.forward
-        if key in ("gradients", "many"):
-            report.pytorch = (
-                "all: gradients are needed; infer under torch.no_grad()"
-                if key == "gradients"
-                else f"all: it has had {MOST_SHAPES} sets of shapes"
-            )
+        if isinstance(key, str):
+            report.pytorch = f"all: {key}"
             result = run(*arguments)
         else:
+            before = tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)  # the run may reshape them in place
+            state = GlobalStateGuard()
+            effects = EffectLog(self._module)
+            with effects.recording():
+                result = run(*arguments)
             try:
-                traced = trace(self._module.forward, arguments, self._weights)
-            except Exception as error:  # a fault of the model's own comes again from the plain run
-                result, report.pytorch = run(*arguments), f"all: it cannot be traced ({_first_line(error)})"
-            else:
-                result, run = traced.result, self._compiled(traced, arguments, report) or run
-        report.compile_s, self._known[key] = time.perf_counter() - start, (report, run)
+                if not state.check():
+                    raise Untraceable(f"it changes PyTorch's global state: {state.reason().strip()}")
+                traced = self._traced(before, result, effects)
+                run = self._compiled(traced, before, effects, report) or run
+            except Untraceable as refusal:
+                report.pytorch = f"all: {refusal}"
+            except Exception as error:
+                report.pytorch = f"all: {first_line(error)}"
+                warnings.warn(f"costmodel leaves a graph to PyTorch: {first_line(error)}", stacklevel=2)
+        report.compile_s = time.perf_counter() - start
+        self._known[key] = report, run
         _reports.append(report)
         log.info("%s", report)
         return result
 
-    def _compiled(self, traced: Trace, arguments: Sequence[Any], report: Report) -> Callable[..., Any] | None:
-        expected, layout = tree_flatten(traced.result)
-        places = [
-            buffer.device for node in traced.graph.nodes for buffer in node.writes if buffer.device.type in DTYPES
-        ]
+    def _shapes(self, arguments: Sequence[Any]) -> str:
+        inputs = (argument for position, argument in enumerate(arguments) if position not in self._weights)
+        tensors = (tensor for tensor in inputs if isinstance(tensor, torch.Tensor) and not tensor.is_nested)
+        return " ".join(str(list(tensor.shape)) for tensor in tensors)
+
+    def _traced(self, arguments: Sequence[Any], result: Any, effects: EffectLog) -> Trace:
+        if any(getattr(output, "requires_grad", False) for output in tree_leaves(result)):
+            raise Untraceable("an output needs gradients")
+        weights = frozen_weights(arguments, self._weights, self._options.freezing)
+        with effects.replaying():
+            traced = trace(self._module, arguments, weights, self._keys.scalars)
+        return replace(traced, result=result)
+
+    def _compiled(
+        self, traced: Trace, arguments: Sequence[Any], effects: EffectLog, report: CompileReport
+    ) -> Callable[..., Any] | None:
+        """None if running the graph ourselves would gain nothing."""
         report.operations = len(traced.graph.nodes)
-        if traced.refusal or not places or any(getattr(output, "requires_grad", False) for output in expected):
-            report.pytorch = f"all: {traced.refusal or 'it has nothing for a kernel to do'}"
-            return None
-        place, settings = max(places, key=lambda place: place.type == "cuda"), self._settings
-        if self._sequences and settings.passes is None:
-            settings = replace(settings, passes=selected_passes(translated(traced, place, place.type), self._sequences))
-        try:
-            with torch.no_grad(), torch._C._DisableAutocast():
-                compiled = compile_trace(traced, place, settings)
-            replays = self._cuda_graphs and place.type == "cuda"
-            obstacle = capture_obstacle(compiled.graph, place) if replays else None
-            replayer = Replayer(compiled.execution) if replays and not obstacle else None
-            execution = replayer or compiled.execution
-            require_agreement(execution(arguments), traced)
-        except Exception as error:
-            report.pytorch = f"all: {_first_line(error)}"
-            warnings.warn(f"costmodel leaves a graph to PyTorch: {_first_line(error)}", stacklevel=2)
-            return None
+        device = main_device(traced.graph)
+        if device is None:
+            raise Untraceable("it has nothing for a kernel to do")
+        settings = self._options.settings
+        if self._options.sequences and settings.passes is None:
+            passes = selected_passes(translated(traced, device, device.type), self._options.sequences)
+            settings = replace(settings, passes=passes)
+        with torch.no_grad(), torch._C._DisableAutocast():
+            compiled = compile_trace(traced, device, settings)
+
+        wants_replay = self._options.cuda_graphs and device.type == "cuda"
+        obstacle = capture_obstacle(compiled.graph, device) if wants_replay else None
+        replayer = Replayer(compiled.execution) if wants_replay and not obstacle else None
+        execution = replayer or compiled.execution
+        expected, layout = tree_flatten(traced.result)
+        with effects.replaying():
+            outputs = execution(arguments)
+        require_same_form(outputs, expected, arguments)
+        require_agreement(outputs, traced)
         _describe(compiled, report)
         if obstacle:
             report.pytorch += f" (no CUDA graph, since {obstacle})"
@@ -189,35 +241,33 @@ class _Graph:
                 report.replays = replayer.replays
             return tree_unflatten(outputs, layout)
 
-        # PyTorch's own kernels also gain from a CUDA graph.
-        return run if report.kernels or replayer else None
+        return run if report.kernels or replayer else None  # PyTorch's own kernels also gain from a CUDA graph
 
 
-def _kind(argument: Any) -> Any:
-    if is_scalar_argument(argument):
-        return argument.item()
-    return (argument.shape, argument.stride()) if isinstance(argument, torch.Tensor) else argument
+def _is_being_captured(arguments: Sequence[Any]) -> bool:
+    devices = {argument.device for argument in arguments if isinstance(argument, torch.Tensor)}
+    if torch.cuda.is_initialized():
+        devices.add(torch.device("cuda", torch.cuda.current_device()))
+    return any(map(is_capturing, devices))
 
 
-def _describe(compiled: CompiledGraph, report: Report) -> None:
+def _describe(compiled: CompiledGraph, report: CompileReport) -> None:
     graph = compiled.graph
-    kernels = [node for node in graph.nodes if isinstance(node, KernelNode)]
+    kernels = graph.kernels
     library = [
-        n for n in graph.nodes if isinstance(n, LibraryNode) and n.operations and graph.folded.isdisjoint(n.writes)
+        node for node in graph.nodes if isinstance(node, LibraryNode) and node.operations and not graph.is_folded(node)
     ]
-    report.ours, report.kernels, report.passes = (
-        sum(len(node.origins) for node in kernels),
-        len(kernels),
-        compiled.passes,
-    )
-    report.operations, flops = report.ours + len(library), sum(node.flops for node in graph.nodes)
-    report.flops_share = (
-        sum(node.flops for node in kernels) / flops if flops else report.ours / max(1, report.operations)
-    )
+    report.kernels = len(kernels)
+    report.passes = compiled.passes
+    report.ours = sum(len(node.origins) for node in kernels)
+    report.operations = report.ours + len(library)
+    if flops := sum(node.flops for node in graph.nodes):
+        report.flops_share = sum(node.flops for node in kernels) / flops
+    else:
+        report.flops_share = report.ours / max(1, report.operations)
+    weights = [graph.inputs[position] for position in graph.weights.positions]
+    if weight_bytes := sum(buffer.size_bytes for buffer in weights):
+        report.frozen_share = sum(buffer.size_bytes for buffer in weights if buffer.static) / weight_bytes
     report.pytorch = ", ".join(sorted({node.label for node in library}))
     if compiled.slower:
-        report.pytorch += f" ({len(compiled.slower)} kinds of product measured faster there)"
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        report.pytorch += f" ({len(compiled.slower)} kinds of call measured faster there)"

@@ -123,8 +123,8 @@ def test_a_module_gives_its_tasks_with_their_counts_and_stays_as_it_was():
 def test_a_larger_batch_is_predicted_to_take_longer(device):
     network = Convolutional()
     small, large = (costmodel.predict_latency(network, network.example(batch), device=device) for batch in (2, 4096))
-    assert (
-        set(small["source"]) - {"overhead", "analytic"} == {"model", "roofline"} and (small["predicted_us"] > 0).all()
-    )
+    # The shipped model may or may not know this host's CPU.
+    assert set(small["source"].replace("extrapolated", "model")) - {"overhead", "analytic"} == {"model", "roofline"}
+    assert (small["predicted_us"] > 0).all()
     assert list(small["source"]).count("overhead") == (device == "cpu")
     assert large["predicted_us"].sum() > 1.5 * small["predicted_us"].sum()

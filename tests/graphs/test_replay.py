@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 import costmodel
 from costmodel.graphs import execution, replay
 from costmodel.graphs.compiling import CompileSettings, compile_trace
+from costmodel.graphs.graph import Weights
 from costmodel.graphs.launching import Workspace
 from costmodel.graphs.modules import module_trace
 from costmodel.graphs.replay import Replayer, capture_obstacle
@@ -218,7 +219,10 @@ def test_a_capture_that_fails_leaves_plain_launches(stream, monkeypatch):
 )
 def test_what_cannot_be_captured_is_named(function, obstacle):
     x = torch.empty(4, 4, device="meta")
-    assert capture_obstacle(trace(function, [x, torch.tensor(2.0)]).graph, x.device) == obstacle
+    graph = torch.fx.Graph()
+    graph.output(graph.call_function(function, (graph.placeholder("x"), graph.placeholder("scalar"))))
+    traced = trace(torch.fx.GraphModule({}, graph), [x, torch.tensor(2.0)], Weights())
+    assert capture_obstacle(traced.graph, x.device) == obstacle
 
 
 # On a real GPU. Without the comparison, our kernels run even where PyTorch's are faster.

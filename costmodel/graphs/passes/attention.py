@@ -6,10 +6,10 @@ from functools import reduce
 
 from costmodel.graphs.graph import Buffer, Graph, KernelNode, Node, View
 from costmodel.graphs.node_builder import NodeBuilder
-from costmodel.graphs.operators import POINTWISE_KINDS
+from costmodel.graphs.operators import EXACT_EXP, POINTWISE_KINDS, QUICK_EXP
 from costmodel.graphs.passes.fusion import fused
 from costmodel.tasks.affine import Index, row_major
-from costmodel.tasks.formula import Reduce, call
+from costmodel.tasks.formula import Call, Reduce, Value, call
 
 PATH_KINDS = POINTWISE_KINDS | {"softmax", "bmm"}
 
@@ -66,7 +66,10 @@ def _path_to(last: KernelNode, private_writers: Mapping[Buffer, Node]) -> list[K
 
 def _fuse_path(graph: Graph, path: Sequence[KernelNode]) -> None:
     *earlier, last = path
-    probabilities = reduce(fused, earlier)
+    *scoring, closing = earlier
+    if closing.kinds == ("softmax",):
+        closing = closing.with_values(_with_quick_exp)
+    probabilities = reduce(fused, [*scoring, closing])
     values = last.operands[1]
     # The second GEMM is written anew, with the batch axes that the softmax has.
     output = last.output.like((*probabilities.output.shape[:-1], values.shape[-1]))
@@ -79,3 +82,10 @@ def _fuse_path(graph: Graph, path: Sequence[KernelNode]) -> None:
     graph.substitute(last, replace(fused(probabilities, second_gemm), kinds=("attention",)))
     graph.nodes = [node for node in graph.nodes if node not in earlier]
     graph.redirect(last.output, output, lambda view: View.from_offset(output, view.indices, view.offset))
+
+
+def _with_quick_exp(value: Value) -> Value:
+    match value:
+        case Call(function, (argument,)) if function == EXACT_EXP:
+            return call(QUICK_EXP, argument)
+    return value

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, View
+from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, Node, View
+from costmodel.graphs.library_layouts import takes_any_layout
 from costmodel.graphs.operators import WINDOW_KINDS
 from costmodel.tasks.affine import plain
 
@@ -24,6 +25,7 @@ def propagate_layouts(graph: Graph) -> None:
     """Convolutions and pools write channels last, as does what follows them, until a reshape needs the old order."""
     _reorder_outputs(graph)
     _reorder_operands(graph)
+    _restore_traced_orders(graph)
 
 
 def _reorder_outputs(graph: Graph) -> None:
@@ -65,6 +67,16 @@ def _reorder_operands(graph: Graph) -> None:
     graph.fold(*(copy for copy in copies.values() if copy.static))
 
 
+def _restore_traced_orders(graph: Graph) -> None:
+    """Gives each call that depends on how its arguments lie a copy of them in the old order."""
+    for node in [node for node in graph.nodes if not takes_any_layout(node)]:
+        for buffer in [buffer for buffer in node.reads if buffer in graph.orders]:
+            copy = _insert_copy(graph, buffer, None, before=node)
+            position = graph.nodes.index(node)
+            graph.redirect(buffer, copy, only=node)
+            node = graph.nodes[position]
+
+
 def _operand_orders(node: KernelNode) -> list[tuple[View, Order | None]]:
     image = node.operands[0]
     orders = [(image, _order_ending_with(image, CHANNELS))]
@@ -75,9 +87,10 @@ def _operand_orders(node: KernelNode) -> list[tuple[View, Order | None]]:
     return orders
 
 
-def _insert_copy(graph: Graph, buffer: Buffer, order: Order, before: KernelNode) -> Buffer:
+def _insert_copy(graph: Graph, buffer: Buffer, order: Order | None, before: Node) -> Buffer:
     copy = buffer.like()
-    graph.orders[copy] = order
+    if order:
+        graph.orders[copy] = order
     whole = View.whole(buffer)
     node = LibraryNode(function=reordered, arguments=(whole,), results=(replace(whole, buffer=copy),))
     graph.substitute(before, node, before)

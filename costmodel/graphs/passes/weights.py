@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, View
+from costmodel.graphs.library_layouts import takes_spaced_rows
 from costmodel.graphs.node_builder import NodeBuilder
 from costmodel.graphs.operators import gemm
 from costmodel.graphs.passes.fusion import has_gemm
@@ -43,7 +44,7 @@ def foldable_batch_norms(graph: Graph) -> Iterator[tuple[KernelNode, KernelNode]
     readers = graph.readers()
     returned = graph.returned
     for norm in graph.kernels:
-        if norm.kinds != ("batch_norm",):
+        if norm.kinds != ("batch_norm",) or not norm.operands:
             continue
         x, scale = norm.operands
         convolution = writers.get(x.buffer)
@@ -86,7 +87,9 @@ def parallel_linears(graph: Graph) -> list[list[KernelNode]]:
         x, weight, *bias = node.operands
         frozen = all(view.buffer in frozen_inputs for view in (weight, *bias))
         bias_is_a_row = all(view.shape == weight.shape[-1:] for view in bias)
-        if frozen and bias_is_a_row and not graph.is_pinned(node.output, readers[node.output]):
+        own_readers = readers[node.output]
+        may_move = not graph.is_pinned(node.output, own_readers) and all(map(takes_spaced_rows, own_readers))
+        if frozen and bias_is_a_row and may_move:
             groups[x, bool(bias)].append(node)
     return [group for group in groups.values() if len(group) > 1]
 

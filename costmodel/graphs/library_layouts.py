@@ -1,0 +1,36 @@
+"""Which calls into PyTorch may be given tensors that lie otherwise than they did when the graph was traced.
+
+Some ATen operators trust their callers to have made a tensor contiguous, as `native_group_norm` does. Others address
+its whole storage, as `as_strided_scatter` does, and a custom operator may even keep it.
+"""
+
+import torch
+
+from costmodel.graphs.graph import KernelNode, Node
+from costmodel.graphs.operators import OPERATORS
+
+# Besides the pointwise operators and those that we cover.
+ANY_LAYOUT_PREFIXES = (
+    "_adaptive_avg_pool", "_log_softmax", "_to_copy", "adaptive_max_pool", "argmax", "avg_pool", "baddbmm",
+    "constant_pad_nd", "flip", "linalg_vector_norm", "masked_fill", "max", "reflection_pad", "replication_pad", "roll",
+    "stack", "upsample", "var",
+)  # fmt: skip
+
+
+def takes_any_layout(node: Node) -> bool:
+    if isinstance(node, KernelNode) or not node.operations:  # the calls that passes add are ours too
+        return True
+    if not node.pure or _is_attention(node):
+        return False
+    is_pointwise = torch.Tag.pointwise in getattr(node.function, "tags", ())
+    return is_pointwise or node.label in OPERATORS or node.label.startswith(ANY_LAYOUT_PREFIXES)
+
+
+def takes_spaced_rows(node: Node) -> bool:
+    """Whether a node may be given some of the columns of a wider matrix, or a part of the arena."""
+    return takes_any_layout(node) or _is_attention(node)
+
+
+def _is_attention(node: Node) -> bool:
+    """PyTorch's attention needs only its last axis to be contiguous."""
+    return node.label in OPERATORS and OPERATORS[node.label].kind == "attention"
