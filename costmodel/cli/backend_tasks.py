@@ -17,10 +17,13 @@ from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator
 
 
-def backend_tasks(module: torch.nn.Module, inputs: Any, target: Target, dtype: str | None) -> list[Operator]:
+def backend_tasks(
+    module: torch.nn.Module, inputs: Any, target: Target, dtype: str | None, options: dict[str, Any] | None = None
+) -> list[Operator]:
     """Moves the module to the target and runs it once. Returns a task for each kernel that the backend would build.
 
     Without `dtype`, each tensor keeps its own, or takes the device's default if our kernels there lack that one.
+    `options` are the backend's, of which `freezing` and `passes` change the tasks.
 
     Raises:
         TaskError: If the module does not run there, or the backend leaves all of it to PyTorch.
@@ -40,7 +43,7 @@ def backend_tasks(module: torch.nn.Module, inputs: Any, target: Target, dtype: s
         with listing_tasks() as tasks, torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", f".*{TasksListed.__name__}")
             arguments = tree_map_only(torch.Tensor, converted, inputs if isinstance(inputs, tuple) else (inputs,))
-            torch.compile(module.eval()._apply(converted), backend=backend)(*arguments)
+            torch.compile(module.eval()._apply(converted), backend=backend, options=options)(*arguments)
     except Exception as error:
         raise TaskError(f"{type(module).__name__} does not run on {device}: {str(error).strip()[:500]}") from error
     finally:

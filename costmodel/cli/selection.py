@@ -76,9 +76,9 @@ def _module_tasks(path: Path, dtype: str | None, compiled_for: Target | None) ->
 
     if compiled_for is None:
         return extract_tasks(*user_module(path)).elements()
-    module, inputs = user_module(path)
+    found = _module_file(path)
     try:
-        return backend_tasks(module, inputs, compiled_for, dtype)
+        return backend_tasks(found["MODULE"], found["INPUTS"], compiled_for, dtype, found.get("COMPILE_OPTIONS"))
     except TaskError as error:
         layers = extract_tasks(*user_module(path))  # afresh, since the module has been moved
         warnings.warn(f"{error}; so its plain layers are tuned, which torch.compile will not run", stacklevel=1)
@@ -86,10 +86,15 @@ def _module_tasks(path: Path, dtype: str | None, compiled_for: Target | None) ->
 
 
 def user_module(path: Path) -> tuple[Any, Any]:
+    found = _module_file(path)
+    return found["MODULE"], found["INPUTS"]
+
+
+def _module_file(path: Path) -> dict[str, Any]:
     found = _run("module", path)
     if not {"MODULE", "INPUTS"} <= found.keys():
         raise UserError(f"{path} must set MODULE to an nn.Module, and INPUTS to a tuple of example inputs")
-    return found["MODULE"], found["INPUTS"]
+    return found
 
 
 def _run(option: str, path: Path) -> dict[str, Any]:

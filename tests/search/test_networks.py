@@ -112,6 +112,14 @@ def test_on_a_gpu_a_modules_tasks_have_its_dtype(given, expected):
     assert {task.dtype for task in tasks} == {expected}
 
 
+def test_a_modules_file_may_give_the_backends_options(cpu, tmp_path):
+    frozen = {}
+    for freezing in (True, False):
+        (tmp_path / "net.py").write_text(f"{MODULE_FILE}COMPILE_OPTIONS = {dict(freezing=freezing, passes='all')}")
+        frozen[freezing] = any(task.frozen for task in _module_tasks(tmp_path / "net.py", None, cpu))
+    assert frozen == {True: True, False: False}
+
+
 def test_a_module_that_the_backend_refuses_gives_its_layers_with_a_warning(cpu, tmp_path):
     in_place = "MODULE = nn.Sequential(nn.ReLU(inplace=True), MODULE[0])"
     (tmp_path / "net.py").write_text(MODULE_FILE + in_place)
