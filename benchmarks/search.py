@@ -53,7 +53,8 @@ def new_search(strategy: Strategy, task: Task, runner: ReplayRunner, seed: int) 
 
 
 def score(groups: list[Group], found_us: dict[Task, float]) -> float:
-    return top_k([Scored(group, group.latency_us) for group in groups], lambda item: found_us[item.group.task])
+    scored = [Scored(group, group.latency_us) for group in groups]
+    return top_k(scored, lambda item: found_us[item.group.task], weighted=False)
 
 
 def score_curve(strategy: Strategy, groups: list[Group], runner: ReplayRunner, seed: int) -> list[float]:

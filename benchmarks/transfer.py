@@ -109,7 +109,7 @@ class Study:
         seconds = time.process_time() + runner.clock_s() - start_s
         scored = [Scored(group, group.latency_us) for group in fold.test]
         return {
-            "quality": top_k(scored, lambda item: results[item.group.task].latency_us),
+            "quality": top_k(scored, lambda item: results[item.group.task].latency_us, weighted=False),
             "trials": np.mean([len(result.history) for result in results.values()]),
             "seconds": seconds / len(results),
         }
@@ -252,8 +252,8 @@ def table_of(scores: dict[Case, Scores], experiment: str, columns: list[str]) ->
 def report(scores: dict[Case, Scores], out: Path) -> None:
     keys = ["target", "model", "method", "share"]
     runs = table_of(scores, "offline", keys).groupby(keys)
-    offline = runs[["top_1", "top_5", "latency_error"]].mean()
-    offline["spread"] = runs["top_1"].std()
+    offline = runs[["unweighted_top_1", "unweighted_top_5", "latency_error"]].mean()
+    offline["spread"] = runs["unweighted_top_1"].std()
     offline["seeds"] = runs.size()
     offline = offline.reset_index()
     show_table(offline, "Unseen tasks, by the share of the target's records that was used")
@@ -277,8 +277,8 @@ def plot(offline: pd.DataFrame, path: Path) -> None:
     curves = offline[(offline["target"] == HOPPER_TARGET) & (offline["model"] == "mlp")].set_index("method")
     records = task_index(HOPPER_TARGET)["rows"].sum()
     for method in PLOTTED_METHODS:
-        axes.plot(records * curves["share"][method], curves["top_1"][method], marker="o", label=method)
-    axes.axhline(curves["top_1"]["frozen"], color="black", linestyle=":", label="frozen")
+        axes.plot(records * curves["share"][method], curves["unweighted_top_1"][method], marker="o", label=method)
+    axes.axhline(curves["unweighted_top_1"]["frozen"], color="black", linestyle=":", label="frozen")
     axes.legend(fontsize=8)
     figure.savefig(path)
 

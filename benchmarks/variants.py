@@ -46,7 +46,8 @@ def scores_on_unseen_gpu(gpu: str, groups: list[Group], test_tasks: Collection[s
         "best of the 16": None,
     }
     scored = [Scored(group, group.latency_us) for group in test]
-    return {"left out": gpu} | {name: top_k(scored, partial(picked_us, model)) for name, model in choosers.items()}
+    scores = {name: top_k(scored, partial(picked_us, model), weighted=False) for name, model in choosers.items()}
+    return {"left out": gpu} | scores
 
 
 def call_us(call: Callable[[], object]) -> float:

@@ -15,6 +15,7 @@ from .kernels.parameters import Output as Output
 from .latency.prediction import predict_latency as predict_latency
 from .models.features import plan_features as plan_features
 from .models.interface import CostModel as CostModel
+from .models.interface import RankingModel as RankingModel
 from .models.novelty import FarFromTraining as FarFromTraining
 from .models.registry import load_model as load_model
 from .programs.custom import CustomKernel as CustomKernel

@@ -4,7 +4,7 @@ dataset: ???  # a folder, a shipped dataset (h100, h200, h200-32sm, hopper, cpu)
 out: ???  # the model's folder; after an interruption the same command resumes from the checkpoint there
 # model: transformer, or analytic, trees, mlp or gnn. Its settings go as model.epochs=10; --cfg job shows them
 # +model._target_=package.Class trains your own subclass of costmodel.CostModel
-test: auto  # networks or tasks to keep out; auto takes the usual test networks or a fifth of the tasks; none keeps none
+test: auto  # networks, tasks or devices to keep out, or none; auto takes the usual test networks or a fifth of the tasks
 cache: null  # cold, warm or unknown, if the dataset has several
 max_rows: 1000000  # a larger dataset is sampled, which bounds memory
 seed: 0

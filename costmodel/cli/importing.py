@@ -1,21 +1,47 @@
 """`costmodel import`: adds other tuners' logs to a dataset."""
 
 import warnings
+from pathlib import Path
 
 from collectors.errors import DatasetError
+from collectors.shards import list_shards
 from costmodel.cli.display import progress_bars
 from costmodel.cli.options import Options
 from costmodel.data.logs.formats.registry import LOG_FORMATS
 from costmodel.data.logs.importer import import_logs
+from costmodel.data.logs.network_lists import TENSET_FOLDER, import_networks
 from costmodel.data.logs.report import ImportReport
+from costmodel.data.reading import scan
 
 MAX_LISTED = 20
 MAX_FILES_SHOWN = 3
 
 
 def run(options: Options) -> None:
-    source = options.path("source")
     out = options.dataset_output()
+    source = options.path("source") if options.given("source") or not options.given("networks") else None
+    if source:
+        _import_logs(source, out, options)
+    if options.given("networks"):
+        _import_networks(options.path("networks"), out)
+    elif source and (source / TENSET_FOLDER).is_dir():
+        try:
+            _import_networks(source / TENSET_FOLDER, out)
+        except DatasetError as error:  # the logs are what was asked for
+            warnings.warn(f"the networks were not imported: {error}", stacklevel=1)
+
+
+def _import_networks(source: Path, out: Path) -> None:
+    networks = import_networks(source, out)
+    listed = {task for weights in networks.values() for task in weights}
+    tables = scan(out, ["task"]) if list_shards(out) else ()
+    recorded = {task for table in tables for task in table["task"].unique().to_pylist()}
+    print(f"Read {len(networks):,} networks of {len(listed):,} tasks. {out} has records of {len(listed & recorded):,}.")
+    if recorded and listed - recorded:
+        warnings.warn(f"a task without records counts in no score, such as {min(listed - recorded)}", stacklevel=1)
+
+
+def _import_logs(source: Path, out: Path, options: Options) -> None:
     device = options.text("device") if options.given("device") else None
     task = options.text("task") if options.given("task") else None
     with progress_bars() as progress:

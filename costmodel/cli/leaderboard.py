@@ -20,8 +20,9 @@ from costmodel.models.novelty import FarFromTraining
 
 # Each metric's heading and format.
 COLUMNS = {
-    "top_1": ("top-1", "{:.3f}"),
-    "top_5": ("top-5", "{:.3f}"),
+    "top_1": ("Weighted top-1", "{:.3f}"),
+    "unweighted_top_1": ("Unweighted top-1", "{:.3f}"),
+    "unweighted_top_5": ("Unweighted top-5", "{:.3f}"),
     "latency_error": ("Latency error", "{:.1%}"),
     "rank_correlation": ("Rank correlation", "{:.3f}"),
     "coverage": ("In the 90% interval", "{:.1%}"),
@@ -117,7 +118,11 @@ def _scores(board: Board, models: dict[str, Config], seeds: int, cache: Path, pr
 
 def _table(scores: pd.DataFrame) -> pd.DataFrame:
     """A row of text for random picks, and one for each model."""
-    rows = [{"Model": "random picks", **{f"top-{k}": f"{scores[f'random_top_{k}'][0]:.3f}" for k in (1, 5)}}]
+    random_row = {"Model": "random picks"}
+    for metric, (heading, template) in COLUMNS.items():
+        if "top_" in metric:
+            random_row[heading] = template.format(scores[metric.replace("top_", "random_top_")][0])
+    rows = [random_row]
     for name, runs in scores.groupby("model", sort=False):
         row = {"Model": str(name)}
         for metric, (heading, template) in COLUMNS.items():

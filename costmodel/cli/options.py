@@ -126,16 +126,18 @@ class Options:
         return locations
 
     def model(self, option: str = "model") -> Path | str:
+        return self.located_model(self.text(option))
+
+    def located_model(self, name: str) -> Path | str:
         """A model's folder, or the name of a shipped one. A folder that holds a model comes first."""
         from costmodel.models.registry import model_names
         from costmodel.models.storage import has_model
 
-        name = self.text(option)
-        folder = self.path(option)
+        folder = self.resolve(name)
         return name if name in model_names() and not has_model(folder) else folder
 
     def test(self) -> list[str] | None:
-        """The networks or tasks to hold out. None stands for the usual test split."""
+        """The networks, tasks or devices to hold out. None stands for the usual test split."""
         names = [str(name) for name in self.items("test")]
         if names == ["auto"]:
             return None

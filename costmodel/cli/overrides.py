@@ -95,7 +95,7 @@ def _spelled(key: str, value: str, defaults: Mapping[str, Any], multirun: bool) 
     if name == "expression" and value[:1] not in "'\"":  # its commas are no sweep
         return _quoted(value)
     is_list = value.startswith("[") and value.endswith("]")
-    if name == "model" and is_list:  # Hydra would merge their settings into one model
+    if name == "model" and is_list and not _takes_text(name, defaults):  # Hydra would merge their settings
         raise UserError(f"model takes one value, not {value}; for several, use --multirun model={value[1:-1]}")
     parsed = _parsed(value)
     if not _takes_text(name, defaults):

@@ -1,12 +1,9 @@
 """`costmodel train`: trains a model on a dataset, and saves it."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from collectors.files import write_text
 from costmodel.cli.display import progress_bars
 from costmodel.cli.model_settings import new_model
 from costmodel.cli.options import Options
@@ -15,10 +12,9 @@ from costmodel.latency import RUNTIMES
 from costmodel.models.errors import ModelError
 from costmodel.models.experiments import train
 from costmodel.models.interface import CostModel
-from costmodel.models.storage import has_model, require_replaceable
+from costmodel.models.storage import SPLIT_FILE, has_model, require_replaceable, write_split
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
-SPLIT_FILE = "split.json"
 MODEL_FILES = ("weights.safetensors", "trees.json", SPLIT_FILE)
 
 
@@ -73,6 +69,8 @@ def _is_another_tools(checkpoint: Path) -> bool:
 def save_with_split(model: CostModel, split: Split, out: Path) -> None:
     """Saves the model, and beside it the names of its training and test tasks."""
     model.save(out)
-    write_text(out / SPLIT_FILE, json.dumps(asdict(split), indent=1) + "\n")
+    write_split(out, split)
     print(f"Tasks: {len(split.train)} for training and validation, {len(split.test)} for the test.")
+    if split.test_devices:
+        print(f"Devices held out: {', '.join(split.test_devices)}.")
     print(f"{model.provenance.note} Saved the {model.kind} model in {out}")

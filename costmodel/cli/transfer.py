@@ -33,7 +33,8 @@ def run(options: Options) -> None:
     seed = options.whole("seed")
     cache = options.cache_filter()
     split = split_tasks(task_index(dataset, cache), options.test())
-    groups = load_groups(dataset, split.train, cache=cache, max_rows=options.whole("max_rows", 1), seed=seed)
+    max_rows = options.whole("max_rows", 1)
+    groups = load_groups(dataset, split.train, devices=split.train_devices, cache=cache, max_rows=max_rows, seed=seed)
     if not groups:
         raise DatasetError("the training tasks have no usable measurements")
     model = require_neural(load_model(options.model(), groups[0].device.kind))

@@ -4,7 +4,7 @@ import functools
 import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
@@ -17,7 +17,8 @@ from collectors.errors import DatasetError
 from collectors.schema import SCHEMA, UNKNOWN
 from costmodel.backends.registry import FAMILIES
 from costmodel.data.logs.task_files import require_distinct_tasks
-from costmodel.data.reading import Dataset, require_shards, scan
+from costmodel.data.networks import read_networks, weights_by_task, with_memberships
+from costmodel.data.reading import Dataset, locate, require_shards, scan
 from costmodel.data.schedules import recorded_schedule
 from costmodel.data.tally import Tally, row_hashes
 from costmodel.kernels.schedule import Schedule
@@ -44,6 +45,7 @@ class Group:
     networks: tuple[str, ...]
     schedules: Sequence[Schedule]
     latency_us: np.ndarray  # the median, where a program was measured more than once
+    weights: Mapping[str, int] = field(default_factory=dict, kw_only=True)  # how often each network runs the task
 
     ranked: ClassVar[bool] = True  # whether its programs are alternatives, among which the fastest matter most
 
@@ -66,11 +68,12 @@ def labelled(table: pa.Table) -> pa.Table:
 
 
 def task_index(dataset: Dataset, cache: str | None = None) -> pd.DataFrame:
-    """Counts the labels of each task. The columns are `task`, `network`, `cache` and `rows`.
+    """Counts the labels of each task. The columns are `task`, `device`, `network`, `cache`, `rows` and `weight`.
 
+    A task has a line for each network that it belongs to. A line that no record names has no device, and 0 rows.
     `cache` selects a cache mode, and is needed if the dataset has several.
     """
-    tally = Tally(["task", "network", "cache"])
+    tally = Tally(["task", "device", "network", "cache"])
     for table in scan(dataset, [*tally.keys, *LABEL_COLUMNS], coded=True):
         tally.add(labelled(table))
     index = tally.frame()
@@ -83,30 +86,36 @@ def task_index(dataset: Dataset, cache: str | None = None) -> pd.DataFrame:
         require_shards(dataset)
         wanted = f"{cache} measurements" if cache else "measurements"
         raise DatasetError(f"the dataset has no successful {wanted}")
-    return index
+    return with_memberships(index, read_networks(locate(dataset)))
 
 
 def load_groups(
     dataset: Dataset,
     tasks: Sequence[str] | None = None,
     *,
+    devices: Sequence[str] | None = None,
     cache: str | None = None,
     max_rows: int = MAX_ROWS,
     seed: int = 0,
 ) -> list[Group]:
-    """Reads the labels of these tasks, or of all, as a group for each task, dtype and device.
+    """Reads the labels of these tasks and devices, or of all, as a group for each task, dtype and device.
 
     Past `max_rows`, a seeded sample of the programs is read, so that memory does not grow with the dataset.
     """
     require_distinct_tasks(dataset)
     index = task_index(dataset, cache)
+    weights_of = weights_by_task(index, tasks)
     if tasks is not None:
         index = index[index["task"].isin(tasks)]
+    if devices is not None:
+        index = index[index["device"].isin(devices)]
     share = max_rows / max(1, index["rows"].sum())
 
     tally = Tally(DESCRIPTION_COLUMNS)
     chunks = []
     for table in _sampled_labels(dataset, tasks, cache, share, seed):
+        if devices is not None:
+            table = table.filter(pc.field("device").isin(pa.array(devices, pa.string())))
         tally.add(table)
         chunks.append(table.select(TIMING_SCHEMA.names).cast(TIMING_SCHEMA).to_pandas())
     if not chunks:
@@ -116,7 +125,6 @@ def load_groups(
         (row.task, row.dtype): recorded_task(row.task, row.dtype, row.sizes) for row in descriptions.itertuples()
     }
     device_of = {row.device: recorded_device(row.device_spec) for row in descriptions.itertuples()}
-    networks_of = index.dropna(subset="network").groupby("task")["network"].unique()
 
     timings = _without_stale(pd.concat(chunks, ignore_index=True), task_of)
     _warn_of_mixed_toolchains(descriptions)
@@ -125,7 +133,8 @@ def load_groups(
         Group(
             task=task_of[task, dtype],
             device=device_of[device],
-            networks=tuple(sorted(networks_of.get(task, ()))),
+            networks=tuple(sorted(weights_of.get(task, ()))),
+            weights=weights_of.get(task, {}),
             schedules=list(map(recorded_schedule, rows["family"], rows["schedule"])),
             latency_us=rows["latency_us"].to_numpy(np.float64),
         )

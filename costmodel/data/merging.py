@@ -17,7 +17,8 @@ from collectors.journal import swapping
 from collectors.progress import Progress, silent
 from collectors.schema import KEY, MAX_REPEAT, SCHEMA
 from collectors.shards import DamagedShard, list_shards, new_name, opened_for_writing, write_shard
-from costmodel.data.reading import Dataset, enclosing_dataset, scan, shards_of
+from costmodel.data.networks import add_networks, read_networks
+from costmodel.data.reading import Dataset, enclosing_dataset, locate, scan, shards_of
 from costmodel.data.tally import Tally, row_hashes
 
 # A batch of tasks is held in memory and becomes one shard. It ends at the first task past either limit.
@@ -47,6 +48,7 @@ def merge(sources: Dataset, out: Path, progress: Progress = silent, *, supersede
         _refuse_extra_columns(old)
         if not batches:
             return 0
+        add_networks(out, read_networks([out, *locate(sources)]))
         row_count = 0
         with swapping(out, old, [new_name() for _ in batches]) as staged:
             for done, (tasks, path) in enumerate(zip(batches, staged, strict=True), 1):

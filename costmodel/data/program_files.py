@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def read_programs(path: Path) -> pd.DataFrame:
     if not path.exists():
         raise DatasetError(f"there is no file {path}")
     if path.is_file() and not is_parquet(path):
-        return _read_csv(path)
+        return read_csv(path, ("task", "family"))
     try:
         return pd.read_parquet(path)
     except pa.ArrowException as error:
@@ -58,13 +59,14 @@ def write_programs(table: pd.DataFrame, path: Path) -> None:
             table.to_parquet(temporary)
 
 
-def _read_csv(path: Path) -> pd.DataFrame:
+def read_csv(path: Path, required: Sequence[str]) -> pd.DataFrame:
+    """Reads the table under the first line that has the `required` headings. Its index has the lines' numbers."""
     if path.stat().st_size > MAX_CSV_BYTES:
         raise DatasetError(f"{path} is larger than the {MAX_CSV_BYTES >> 20} MiB that CSV may be; use Parquet")
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text or "\ufffd" in text:
-        raise DatasetError(f"{path} is neither Parquet nor UTF-8 text; save it as 'CSV UTF-8'")
-    header, separator = _header(text, path)
+        raise DatasetError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'")
+    header, separator = _header(text, path, required)
     lines = [line for line in split_lines(text, separator, path) if line.number > header.number]
     lines = [line for line in lines if line.cells != header.cells]
     width = len(header.cells)
@@ -81,14 +83,14 @@ def _read_csv(path: Path) -> pd.DataFrame:
     return pd.DataFrame(columns, index=pd.Index([line.number for line in lines], name=LINE_INDEX), dtype=object)
 
 
-def _header(text: str, path: Path) -> tuple[Line, str]:
-    """The first line that has the two columns that all programs need, and the separator under which it has them."""
+def _header(text: str, path: Path, required: Sequence[str]) -> tuple[Line, str]:
+    """The first line that has the required columns, and the separator under which it has them."""
     first_lines = "\n".join(text.split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES])
     for separator in SEPARATORS:
         for line in split_lines(first_lines, separator, path):
-            if {"task", "family"} <= set(line.headings):
+            if set(required) <= set(line.headings):
                 return line, separator
-    raise DatasetError(f"{path} is neither Parquet, nor CSV with a header that has the columns 'task' and 'family'")
+    raise DatasetError(f"{path} is not CSV with a header that has the columns {' and '.join(map(repr, required))}")
 
 
 def _csv_cell(value: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Splits by task, never by row. A test task is unseen on every device, in every dtype and under every name."""
+"""Splits by task and by device, never by row.
+
+A test task is unseen on every device, in every dtype and under every name. A test device is unseen in every task.
+"""
 
 import zlib
 from collections.abc import Sequence
@@ -17,29 +20,48 @@ MIN_TASKS_FOR_TEST = 5
 
 
 @dataclass(frozen=True)
+class HeldOut:
+    """What is kept out of training. If it has both tasks and devices, only those tasks on those devices are scored."""
+
+    tasks: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.tasks or self.devices)
+
+
+@dataclass(frozen=True)
 class Split:
+    """The names of the tasks and devices on each side. A model's `split.json` stores it."""
+
     train: tuple[str, ...]
     test: tuple[str, ...]
+    train_devices: tuple[str, ...] = ()
+    test_devices: tuple[str, ...] = ()
 
 
 def split_tasks(index: pd.DataFrame, test: Sequence[str] | None = None) -> Split:
-    """Parts the tasks of a `task_index` into those to train on and those that `held_out_tasks` gives."""
-    held_out = held_out_tasks(index, test)
-    rest = set(index["task"]) - set(held_out)
-    if not rest:
-        raise DatasetError("the test split takes every task, so none is left to train on")
-    return Split(train=tuple(sorted(rest)), test=tuple(held_out))
+    """Parts a `task_index` into what is trained on and what `held_out` gives."""
+    kept_out = held_out(index, test)
+    rest = index[(index["rows"] > 0) & ~index["task"].isin(kept_out.tasks) & ~index["device"].isin(kept_out.devices)]
+    if rest.empty:
+        raise DatasetError("the test split takes every task or every device, so nothing is left to train on")
+    return Split(_distinct(rest["task"]), kept_out.tasks, _distinct(rest["device"]), kept_out.devices)
 
 
-def held_out_tasks(index: pd.DataFrame, test: Sequence[str] | None) -> list[str]:
-    """Returns the test tasks, with their twins.
+def held_out(index: pd.DataFrame, test: Sequence[str] | None) -> HeldOut:
+    """Returns the test tasks, with their twins, and the test devices.
 
     Args:
         index: The dataset's `task_index`.
-        test: Names of networks or tasks. None takes the usual test networks, or else a fifth of the tasks.
+        test: Names of networks, tasks or devices. None takes the usual test networks, or else a fifth of the tasks.
     """
-    chosen = _default_test_tasks(index) if test is None else _named_tasks(index, test)
-    return twins(chosen, index["task"])
+    if test is None:
+        return HeldOut(tuple(twins(_default_test_tasks(index), index["task"])))
+    other_names = {*index["task"], *index["network"]}
+    devices = set(test) & (set(index["device"]) - other_names)
+    tasks = _named_tasks(index, [name for name in test if name not in devices])
+    return HeldOut(tuple(twins(tasks, index["task"])), tuple(sorted(devices)))
 
 
 def fold_of(task: str, count: int) -> int:
@@ -72,10 +94,17 @@ def _named_tasks(index: pd.DataFrame, names: Sequence[str]) -> set[str]:
         if name in NETWORKS:  # a layer that it shares may be recorded under another network
             found |= {task.name for task in network_tasks(name)} & tasks
         if not found:
-            networks = ", ".join(sorted(set(index["network"].dropna()))) or "none"
-            raise DatasetError(f"the dataset has no network or task {name!r}; its networks: {networks}")
+            networks = ", ".join(_distinct(index["network"])) or "none"
+            devices = ", ".join(_distinct(index["device"]))
+            raise DatasetError(
+                f"the dataset has no network, task or device {name!r}; its networks: {networks}; its devices: {devices}"
+            )
         chosen |= found
     return chosen
+
+
+def _distinct(names: pd.Series) -> tuple[str, ...]:
+    return tuple(sorted(set(names.dropna())))
 
 
 def _checksum(task: str) -> int:

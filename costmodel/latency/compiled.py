@@ -17,7 +17,7 @@ from costmodel.graphs.modules import module_graph
 from costmodel.graphs.passes.selector import selected_passes
 from costmodel.kernels.schedule import Schedule
 from costmodel.latency.rows import Row, uncalibrated_interval
-from costmodel.models.interface import CostModel
+from costmodel.models.interface import CostModel, require_latencies
 from costmodel.models.novelty import knows_device
 from costmodel.models.registry import ModelLike
 from costmodel.programs import catalog
@@ -92,7 +92,7 @@ def _task_estimate(task: Operator, device: Device, model: ModelLike | None) -> E
     ranking = rank_quickly(task, device, model)
     best = ranking.schedules[0]
     predicted_us = float(ranking.predicted_us[0])
-    answering = choose_predictor(task, device, model, ranking.schedules).load()
+    answering = require_latencies(choose_predictor(task, device, model, ranking.schedules).load())
     source = _source(answering, device)
     low_us, high_us = answering.interval([best], ranking.predicted_us[:1])[:, 0]
     if source != "model" or np.isnan(low_us):

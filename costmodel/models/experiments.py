@@ -1,10 +1,8 @@
-"""Training, evaluation and prediction on whole datasets and tables, with test tasks kept apart."""
+"""Training on a whole dataset with its test tasks kept apart, and prediction for a whole table."""
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,12 +14,10 @@ from costmodel.data.groups import MAX_ROWS, load_groups, task_index
 from costmodel.data.legality import is_legal, why_illegal
 from costmodel.data.programs import Programs, place_of, programs_by_task
 from costmodel.data.reading import Dataset
-from costmodel.data.replay import recorded_devices
-from costmodel.data.splits import Split, held_out_tasks, split_tasks
-from costmodel.models.interface import CostModel, Run, fit_model
-from costmodel.models.metrics import Scored, summarise
-from costmodel.models.novelty import checked_prediction, doubts
-from costmodel.models.registry import DEFAULT_MODEL, ModelLike, load_model, provenance_of
+from costmodel.data.splits import Split, split_tasks
+from costmodel.models.interface import CostModel, Run, fit_model, scores_of
+from costmodel.models.novelty import checked_prediction
+from costmodel.models.registry import DEFAULT_MODEL, provenance_of
 
 
 def train(
@@ -37,101 +33,19 @@ def train(
 ) -> Split:
     """Trains the model in place on all but the test tasks, and returns the split.
 
-    `test` names networks or tasks, and by default takes the usual test split. Past `max_rows` a sample is read.
+    `test` names networks, tasks or devices, and by default takes the usual split. Past `max_rows` a sample is read.
     """
     split = split_tasks(task_index(dataset, cache), test)
-    groups = load_groups(dataset, split.train, cache=cache, max_rows=max_rows, seed=seed)
+    groups = load_groups(dataset, split.train, devices=split.train_devices, cache=cache, max_rows=max_rows, seed=seed)
     fit_model(model, groups, Run(seed, progress, checkpoint))
     return split
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """A model's predictions for the test tasks of a dataset."""
-
-    scored: list[Scored]
-    seen_tasks: list[str]  # scored although the model was trained on them
-    cautions: list[str]  # reasons to doubt the scores
-
-    @property
-    def title(self) -> str:
-        tasks = len({item.group.task.name for item in self.scored})
-        if self.seen_tasks:
-            return f"{tasks} tasks, {len(self.seen_tasks)} of them seen in training"
-        return f"{tasks} unseen tasks"
-
-    def by_device(self) -> dict[str, list[Scored]]:
-        names = sorted({item.group.device.name for item in self.scored})
-        return {name: [item for item in self.scored if item.group.device.name == name] for name in names}
-
-    def metrics(self) -> dict[str, Any]:
-        """The contents of `metrics.json`."""
-        return {
-            **summarise(self.scored),
-            "tasks_seen_in_training": self.seen_tasks,
-            "cautions": self.cautions,
-            "by_device": {name: summarise(scored) for name, scored in self.by_device().items()},
-            "by_task": [_task_metrics(item) for item in self.scored],
-        }
-
-
-def _task_metrics(item: Scored) -> dict[str, Any]:
-    group = item.group
-    return {"task": group.task.name, "dtype": group.task.dtype, "device": group.device.name, **summarise([item])}
-
-
-def evaluate(
-    model: ModelLike,
-    dataset: Dataset,
-    *,
-    test: Sequence[str] | None = None,
-    cache: str | None = None,
-    max_rows: int = MAX_ROWS,
-    progress: Progress = silent,
-) -> Evaluation:
-    """Scores a model on the networks or tasks in `test`, and warns if it was trained on any of them.
-
-    By default it takes the tasks that the model has not seen, or the usual test split if it has seen all or none.
-    """
-    index = task_index(dataset, cache)
-    # A shipped model's name stands for another model on each kind of device.
-    device_kinds = {device.kind for device in recorded_devices(dataset).values()}
-    seen = {kind: set(provenance_of(model, kind).tasks) for kind in device_kinds}
-    tasks = _tasks_to_score(index, set().union(*seen.values()), test)
-    rows = index["rows"][index["task"].isin(tasks)].sum()
-    if rows > max_rows:
-        raise DatasetError(
-            f"the test tasks have {rows:,} rows, and a sample would change their scores; raise max_rows or narrow test"
-        )
-    groups = load_groups(dataset, tasks, cache=cache, max_rows=max_rows)
-    if not groups:
-        raise DatasetError("the test tasks have no usable measurements")
-
-    cautions = []
-    seen_tasks = sorted({group.task.name for group in groups if group.task.name in seen[group.device.kind]})
-    if seen_tasks:
-        caution = f"the model was trained on {len(seen_tasks)} of these {len(tasks)} tasks, so this is no test of it"
-        warnings.warn(caution, stacklevel=2)
-        cautions.append(caution)
-    scored = []
-    for group in groups:
-        loaded = load_model(model, group.device.kind)
-        scored.append(Scored.of(loaded, group))
-        cautions += doubts(loaded.provenance, group.task, group.device, group.schedules)
-        progress("Evaluating", len(scored), len(groups))
-    return Evaluation(scored, seen_tasks, list(dict.fromkeys(cautions)))
-
-
-def _tasks_to_score(index: pd.DataFrame, seen: set[str], test: Sequence[str] | None) -> list[str]:
-    tasks = set(index["task"])
-    unseen = tasks - seen
-    if test is None and unseen and unseen != tasks:
-        return sorted(unseen)
-    return held_out_tasks(index, test) or sorted(tasks)
-
-
 def predict_table(model: CostModel, table: pd.DataFrame, device: Device, progress: Progress = silent) -> pd.DataFrame:
-    """Returns a table of programs with three more columns: each prediction, and the ends of its interval."""
+    """Returns a table of programs with three more columns: each prediction, and the ends of its interval.
+
+    A model that only ranks adds one, `score`, which compares programs of the same task.
+    """
     programs = programs_by_task(table, device)
     _require_legal(table, programs, device, model)
     predicted_us = np.empty(len(table))
@@ -145,6 +59,8 @@ def predict_table(model: CostModel, table: pd.DataFrame, device: Device, progres
     is_sound = np.isfinite(predicted_us) & (predicted_us > 0)
     if not is_sound.all():
         raise DatasetError(f"{place_of(table, int(np.argmin(is_sound)))}: its knobs do not make a kernel")
+    if not model.predicts_latency:
+        return table.assign(score=scores_of(predicted_us))
     return table.assign(predicted_us=predicted_us, predicted_low_us=low_us, predicted_high_us=high_us)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from collectors.device import Device
 from collectors.files import typed_path
@@ -18,6 +19,8 @@ from costmodel.models.storage import State, write_model
 from costmodel.models.validation import ANY_FAMILY, Intervals, assign_folds, fit_intervals, validation_split
 from costmodel.tasks.operators import Task
 
+RANKING_NOTE = "It only ranks, so it has no intervals."
+
 
 @dataclass(frozen=True)
 class Run:
@@ -29,7 +32,7 @@ class Run:
 
 
 class CostModel(ABC):
-    """Predicts the latencies of a task's schedules. A search ranks by them, so there is no separate score.
+    """Predicts the latencies of a task's schedules. For a model that only ranks them, see `RankingModel`.
 
     A subclass defines `predict`; `fit` if it learns; and `save_weights` and `load_weights` if it is to be stored.
 
@@ -42,6 +45,7 @@ class CostModel(ABC):
     """
 
     provenance = Provenance()
+    predicts_latency = True  # if not, only the order of what `predict` returns means anything
 
     @property
     def kind(self) -> str:
@@ -69,7 +73,7 @@ class CostModel(ABC):
             schedules: As given to `predict`.
             predicted_us: What `predict` returned.
         """
-        by_family = self.provenance.intervals
+        by_family = self.provenance.intervals if self.predicts_latency else {}
         pooled = by_family.get(ANY_FAMILY, [np.nan, np.nan])
         factors = [by_family.get(schedule.family, pooled) for schedule in schedules]
         return predicted_us * np.reshape(factors, (-1, 2)).T
@@ -94,12 +98,52 @@ class CostModel(ABC):
         """
         folds = assign_folds(groups)
         intervals: Intervals = {}
+        if not self.predicts_latency:
+            self.fit(groups, run.seed)
+            return Provenance().after(groups, run.seed, RANKING_NOTE, intervals)
         if folds.by:
             training, held_out = validation_split(groups, folds)
             self.fit(training, run.seed)
             intervals = held_out_intervals(self, held_out)
         self.fit(groups, run.seed)
         return Provenance().after(groups, run.seed, folds.note, intervals)
+
+
+class RankingModel(CostModel):
+    """A cost model that gives each schedule a score, and no time. It is trained, scored and searched with as any other.
+
+    A subclass defines `score` in place of `predict`.
+
+    Example:
+        class LargeTilesFirst(costmodel.RankingModel):
+            def score(self, task, device, schedules):
+                return [schedule["bm"] * schedule["bn"] for schedule in schedules]
+    """
+
+    predicts_latency = False
+
+    @abstractmethod
+    def score(self, task: Task, device: Device, schedules: Sequence[Schedule]) -> ArrayLike:
+        """Returns a number for each schedule, which is higher for a faster one. It may have any scale and sign."""
+
+    def predict(self, task: Task, device: Device, schedules: Sequence[Schedule]) -> np.ndarray:
+        """Returns positive numbers that are lower for a higher score. They are not times."""
+        return costs_of(np.asarray(self.score(task, device, schedules), float))
+
+
+def costs_of(scores: np.ndarray) -> np.ndarray:
+    """Stand-ins for times, in the scores' order. No finite score overflows, and `scores_of` gives it back."""
+    return np.exp(-np.arcsinh(scores))
+
+
+def scores_of(costs: np.ndarray) -> np.ndarray:
+    return np.sinh(-np.log(costs))
+
+
+def require_latencies(model: CostModel) -> CostModel:
+    if not model.predicts_latency:
+        raise ModelError(f"the {model.kind} model only ranks schedules, and this needs a model that predicts times")
+    return model
 
 
 def fit_model(model: CostModel, groups: Sequence[Group], run: Run | None = None) -> CostModel:

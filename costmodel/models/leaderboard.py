@@ -14,7 +14,8 @@ from collectors.progress import Progress, silent
 from costmodel.data.groups import Group, load_groups, task_index
 from costmodel.data.identity import twins
 from costmodel.data.reading import Dataset
-from costmodel.data.splits import fold_of, held_out_tasks
+from costmodel.data.splits import HeldOut, fold_of, held_out
+from costmodel.models.evaluation import load_scored_groups
 from costmodel.models.interface import CostModel, Run, fit_model
 from costmodel.models.metrics import Scored, summarise
 
@@ -26,7 +27,7 @@ class Board:
     """A dataset, and the tasks of it that every model is tested on."""
 
     dataset: Dataset
-    test: Sequence[str] | None = None  # networks or tasks; by default the usual test split
+    test: Sequence[str] | None = None  # networks, tasks or devices; by default the usual test split
     folds: int = 0  # if set, each fold of the tasks is tested once, in place of `test`
     min_programs: int = 1  # of a task that is scored
 
@@ -37,10 +38,14 @@ class Board:
     def splits(self) -> Iterator[tuple[list[Group], list[Group]]]:
         """Yields the groups to train on and the groups to score, once for each fold."""
         tasks = {group.task.name for group in self.groups}
-        for test_tasks in self._test_sets(tasks):
-            held_out = set(twins(test_tasks, tasks))
-            training = [group for group in self.groups if group.task.name not in held_out]
-            test = [group for group in self.groups if group.task.name in test_tasks]
+        for tested in self._test_sets(tasks):
+            unseen = set(twins(tested.tasks, tasks))
+            training = [
+                group
+                for group in self.groups
+                if group.task.name not in unseen and group.device.name not in tested.devices
+            ]
+            test = load_scored_groups(self.dataset, tested) if tested else []
             yield training, [group for group in test if len(group.schedules) >= self.min_programs]
 
     def score(self, new_model: Callable[[], CostModel], seed: int, progress: Progress = silent) -> Metrics:
@@ -55,14 +60,16 @@ class Board:
         return summarise(scored)
 
     def identity(self) -> list[Any]:
-        """A JSON value that changes with the labels and with the splits. It reads the dataset."""
+        """A JSON value that changes with the labels, the networks and the splits. It reads the dataset."""
         labels = hashlib.sha256(b"".join(group.latency_us.tobytes() for group in self.groups))
-        return [labels.hexdigest(), self.test, self.folds, self.min_programs]
+        weights = [sorted(group.weights.items()) for group in self.groups]
+        return [labels.hexdigest(), digest(weights), self.test, self.folds, self.min_programs]
 
-    def _test_sets(self, tasks: set[str]) -> list[list[str]]:
+    def _test_sets(self, tasks: set[str]) -> list[HeldOut]:
         if not self.folds:
-            return [held_out_tasks(task_index(self.dataset), self.test)]
-        return [[task for task in tasks if fold_of(task, self.folds) == fold] for fold in range(self.folds)]
+            return [held_out(task_index(self.dataset), self.test)]
+        folds = [sorted(task for task in tasks if fold_of(task, self.folds) == fold) for fold in range(self.folds)]
+        return [HeldOut(tuple(fold)) for fold in folds]
 
 
 def cached_score(folder: Path, key: Any, score: Callable[[], Metrics], *, wait: bool) -> Metrics | None:

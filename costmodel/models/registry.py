@@ -56,7 +56,7 @@ def load_model(model: ModelLike, device_kind: str = "cuda") -> CostModel:
         raise ModelError(f"device_kind is {device_kind!r}, but must be {' or '.join(BACKENDS)}")
     if isinstance(model, CostModel):
         return model
-    folder = _folder_of(model, device_kind)
+    folder = folder_of(model, device_kind)
     if folder is None:
         return Analytic()
     return _restore(folder.resolve(), _file_stamps(folder))
@@ -66,7 +66,7 @@ def provenance_of(model: ModelLike, device_kind: str) -> Provenance:
     """What a model has seen. No weights are loaded."""
     if isinstance(model, CostModel):
         return model.provenance
-    folder = _folder_of(model, device_kind)
+    folder = folder_of(model, device_kind)
     if folder is None:
         return Analytic.provenance
     return read_description(folder).provenance
@@ -116,7 +116,7 @@ def _exists_for(model: ModelLike, device_kind: str) -> bool:
     return not shipped_for or device_kind in shipped_for
 
 
-def _folder_of(model: str | os.PathLike[str], device_kind: str) -> Path | None:
+def folder_of(model: str | os.PathLike[str], device_kind: str) -> Path | None:
     """None stands for the analytic model, which has no folder."""
     folder = typed_path(model)
     if has_model(folder):

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from collectors.files import write_text
+from costmodel.data.splits import Split
 from costmodel.models.errors import ModelError
 from costmodel.models.provenance import Provenance
 
 FORMAT = 1
 DESCRIPTION_FILE = "model.json"
+SPLIT_FILE = "split.json"
 
 State = dict[str, Any]  # what a model needs besides its weights, as JSON
 
@@ -59,3 +61,18 @@ def write_model(folder: Path, kind: str, provenance: Provenance, save_weights: C
     folder.mkdir(parents=True, exist_ok=True)
     description = Description(kind=kind, provenance=provenance, state=save_weights(folder))
     write_text(folder / DESCRIPTION_FILE, json.dumps({"format": FORMAT, **asdict(description)}) + "\n")
+
+
+def write_split(folder: Path, split: Split) -> None:
+    write_text(folder / SPLIT_FILE, json.dumps(asdict(split), indent=1) + "\n")
+
+
+def read_split(folder: Path) -> Split | None:
+    """The split that a command trained the folder's model with. A model that was saved from Python has none."""
+    path = folder / SPLIT_FILE
+    if not path.exists():
+        return None
+    try:
+        return Split(**{side: tuple(map(str, names)) for side, names in json.loads(path.read_bytes()).items()})
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ModelError(f"cannot read {path}: {error}") from None

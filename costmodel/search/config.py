@@ -10,6 +10,7 @@ import numpy as np
 from collectors.device import Device
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import PlannedSchedules, plan_features
+from costmodel.models.interface import require_latencies
 from costmodel.models.registry import ModelLike
 from costmodel.programs import catalog
 from costmodel.programs.custom import CustomTask
@@ -97,6 +98,7 @@ class SearchConfig:
         predictor = choose_predictor(task, runner.device, self.model, space.candidates)
         if not _can_predict(predictor, space.candidates):
             raise TaskError(f"no model has seen {task.name}, so its configurations cannot be ranked without measuring")
+        require_latencies(predictor.load())
         candidates = self._drafted(task, runner.device, space.candidates)
         return ordered(candidates, predictor.predict(candidates)), predictor
 

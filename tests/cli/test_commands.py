@@ -114,7 +114,7 @@ def test_the_report_stands_alone_and_keeps_names_as_text(run, tmp_path):
     assert run("evaluate", "dataset=data", "model=mlp", "out=.")[0] == 0
     report = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;$a" in report and "<script" not in report and "Worst first picks" in report
-    assert report.count("src=") == report.count('src="data:image/png') == 2 and "href" not in report
+    assert report.count("src=") == report.count('src="data:image/png') == 3 and "href" not in report
 
 
 @pytest.mark.parametrize("what", ["task=conv2d-b2-9x7x3-o5-f3s2", "result=tuned"])

@@ -135,20 +135,22 @@ def test_a_setting_bounds_the_rows_that_are_loaded():
 def test_the_usual_split_keeps_the_test_networks_apart():
     index = task_index("hopper")
     split = split_tasks(index)
-    assert set(index["network"][index["task"].isin(split.test)]) == {"qwen2.5-1.5b", "vit-large", "vgg-16"}
+    recorded = index[index["rows"] > 0]
+    assert set(recorded["network"][recorded["task"].isin(split.test)]) == {"qwen2.5-1.5b", "vit-large", "vgg-16"}
     assert (len(split.train), len(split.test), len({*split.train, *split.test})) == (63, 25, 88)
 
 
 def test_a_test_task_is_not_trained_on_under_another_spelling():
     keys = ['["conv2d", 8, 1, "SAME"]', '["conv2d", 8, 1, 0]', '["conv2d", 8, 2, 0]', '["matmul", 8, 1]']
-    index = pd.DataFrame({"task": [*keys, '["matmul", 8, 2]'], "network": None})
+    index = pd.DataFrame({"task": [*keys, '["matmul", 8, 2]'], "network": None, "device": "a", "rows": 1})
     assert split_tasks(index, [keys[0], keys[3]]).test == (keys[0], keys[1], keys[3])
 
 
 def test_a_layer_shared_with_a_test_network_is_not_trained_on():
     index = pd.DataFrame({"task": ["conv2d-b1-56x56x64-o64-f3s1", "linear-1x2x3"], "network": ["resnet-18", "other"]})
+    index = index.assign(device="a", rows=1)
     assert split_tasks(index, ["resnet-50"]).train == ("linear-1x2x3",)
-    with pytest.raises(costmodel.DatasetError, match="no network or task 'bert'"):
+    with pytest.raises(costmodel.DatasetError, match="no network, task or device 'bert'"):
         split_tasks(index, ["bert"])
 
 
