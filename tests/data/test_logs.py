@@ -94,7 +94,10 @@ def test_a_cache_is_converted_once_and_missing_costs_stay_null(imported):
     assert records[["task", "device"]].iloc[0].tolist() == ["add-99", "some-gpu"]
     assert records["status"].tolist() == ["ok", "ok", "compile_error"]
     assert records.loc[0, ["latency_us", "compile_s", "overhead_s"]].tolist() == pytest.approx([2000, 0.5, 0.025])
-    assert (records.loc[0, "schedule"], records.loc[0, "details"]) == ('{"b":0}', '{"watts":9}')
+    details = json.loads(records.loc[0, "details"])
+    assert (
+        records.loc[0, "schedule"] == '{"b":0}' and details.keys() == {"watts", "path_hash"} and details["watts"] == 9
+    )
     assert records.loc[1, ["compile_s", "overhead_s"]].isna().all()
 
 

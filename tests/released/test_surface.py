@@ -61,11 +61,18 @@ def options_of(*arguments):
     return yaml.safe_load(succeed(*arguments, "--cfg", "job"))
 
 
+def only_released(current, released):
+    """The options without those that were added since, at any depth."""
+    if not isinstance(released, dict):
+        return current
+    return {name: only_released(current[name], value) for name, value in released.items()}
+
+
 @pytest.mark.parametrize("command", RELEASED["commands"])
 def test_a_command_has_its_options_and_their_defaults(command):
     released = RELEASED["commands"][command]
     current = options_of(command)
-    assert {name: current[name] for name in released} == released
+    assert only_released(current, released) == released
 
 
 @pytest.mark.parametrize("kind", RELEASED["model_settings"])

@@ -15,6 +15,7 @@ from collectors.measurement import CacheMode, Measurement, Status
 from collectors.targets import find_targets
 from costmodel.backends.cpu.backend import CpuBackend
 from costmodel.backends.cuda.backend import CudaBackend
+from costmodel.backends.registry import FAMILIES
 from costmodel.cli.backend_tasks import backend_tasks
 from costmodel.cli.selection import _module_tasks
 from costmodel.graphs.compiling import target_of
@@ -115,7 +116,8 @@ def test_on_a_gpu_a_modules_tasks_have_its_dtype(given, expected):
 def test_a_modules_file_may_give_the_backends_options(cpu, tmp_path):
     frozen = {}
     for freezing in (True, False):
-        (tmp_path / "net.py").write_text(f"{MODULE_FILE}COMPILE_OPTIONS = {dict(freezing=freezing, passes='all')}")
+        options = {"freezing": freezing, "passes": "all"}
+        (tmp_path / "net.py").write_text(f"{MODULE_FILE}COMPILE_OPTIONS = {options}")
         frozen[freezing] = any(task.frozen for task in _module_tasks(tmp_path / "net.py", None, cpu))
     assert frozen == {True: True, False: False}
 
@@ -146,7 +148,7 @@ def test_the_fastest_legal_winner_of_todays_code_is_taken(cpu, monkeypatch):
     add(third.with_fixed_sizes(), 8.0)
     add(Schedule.of(first.family, **{**first, "mr": 999}), 0.1)
     assert chosen() == third.with_fixed_sizes()
-    monkeypatch.setitem(catalog.VERSIONS, first.family, 99)
+    monkeypatch.setattr(FAMILIES[first.family], "version", 99)
     assert chosen() == untuned
 
 
