@@ -21,6 +21,7 @@ from costmodel.data.networks import read_networks, weights_by_task, with_members
 from costmodel.data.reading import Dataset, locate, require_shards, scan
 from costmodel.data.schedules import recorded_schedule
 from costmodel.data.tally import Tally, row_hashes
+from costmodel.kernels.library import LIBRARY_FAMILY
 from costmodel.kernels.schedule import Schedule
 from costmodel.programs import catalog, chain
 from costmodel.tasks import names
@@ -74,8 +75,8 @@ def task_index(dataset: Dataset, cache: str | None = None) -> pd.DataFrame:
     `cache` selects a cache mode, and is needed if the dataset has several.
     """
     tally = Tally(["task", "device", "network", "cache"])
-    for table in scan(dataset, [*tally.keys, *LABEL_COLUMNS], coded=True):
-        tally.add(labelled(table))
+    for table in scan(dataset, [*tally.keys, "family", "sizes", *LABEL_COLUMNS], coded=True):
+        tally.add(_labelled_programs(table))
     index = tally.frame()
     modes = sorted(set(index["cache"].dropna()))
     if cache is not None:
@@ -85,7 +86,9 @@ def task_index(dataset: Dataset, cache: str | None = None) -> pd.DataFrame:
     if index.empty:
         require_shards(dataset)
         wanted = f"{cache} measurements" if cache else "measurements"
-        raise DatasetError(f"the dataset has no successful {wanted}")
+        raise DatasetError(
+            f"the dataset has no successful {wanted} (a library's count only with runtime=pytorch)"
+        )
     return with_memberships(index, read_networks(locate(dataset)))
 
 
@@ -159,6 +162,12 @@ def recorded_device(spec: str) -> Device:
     return Device.from_json(spec)
 
 
+def _labelled_programs(table: pa.Table) -> pa.Table:
+    """Leaves out a library's kernels, which have a model of their own. A user's kernel of that name has sizes."""
+    is_library = (pc.field("family") == LIBRARY_FAMILY) & pc.field("sizes").is_null()
+    return labelled(table).filter(~is_library)
+
+
 def _sampled_labels(
     dataset: Dataset, tasks: Sequence[str] | None, cache: str | None, share: float, seed: int
 ) -> Iterator[pa.Table]:
@@ -166,7 +175,7 @@ def _sampled_labels(
     for table in scan(dataset, columns, tasks, coded=True):
         if cache is not None:
             table = table.filter(pc.field("cache") == cache)
-        table = labelled(table)
+        table = _labelled_programs(table)
         if share < 1:
             # By a hash of the program, so that its repeats stay together.
             table = table.filter(row_hashes(table, ["task", "schedule"], seed) < share * HASH_RANGE)

@@ -139,6 +139,8 @@ def _is_current(task: Task, schedule: Schedule, version: int) -> bool:
     """Whether the recorded code is what would be built today. A task that is known only from records builds none."""
     if not task.is_runnable:
         return True
+    if task.is_operator and schedule.family not in catalog.VERSIONS:  # such as a library's kernel
+        return False
     return catalog.program_id(task, schedule).family_version == version
 
 

@@ -8,10 +8,12 @@ import pytest
 
 import costmodel
 from collectors.device import Device
+from costmodel.data.groups import load_groups
 from costmodel.data.logs.importer import import_logs
 from costmodel.data.validation import validate
 from costmodel.kernels.library import Attention, Gemm, library_kernel
 from tests.data.samples import tar, write_files
+from tests.support import row, store
 
 NEUSIGHT = """OPName,Latency,Device,Torch Version,Kernel Name,B,M,N,K
 linear,0.25,Tesla T4,p2.1.0,"sgemm<1, 2>",2,8,32,64
@@ -116,3 +118,12 @@ def test_a_cut_parquet_table_is_named(imported):
     report, records = imported(parquet(GEMM)[:-20], "gemm_perf.parquet")
     assert records is None
     assert "is damaged Parquet" in str(report)
+
+
+def test_a_librarys_kernel_is_neither_trained_on_nor_replayed_as_one_of_our_programs(tmp_path):
+    library = {"family": "library", "family_version": 0, "schedule": "{}"}
+    users = library | {"task": "library-n1", "sizes": '{"n": 1}'}
+    store(tmp_path, [row(0), row(latency_us=1.0) | library, row(latency_us=2.0) | users])
+    labels = {group.task.name: group.latency_us.tolist() for group in load_groups(tmp_path)}
+    assert labels == {"linear-64x64x64": [10], "library-n1": [2]}
+    assert costmodel.tune("linear-64x64x64", device="h100", dataset=tmp_path, model="analytic").latency_us == 10
