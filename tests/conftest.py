@@ -36,10 +36,28 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("COSTMODEL_CACHE", str(tmp_path_factory.mktemp("cache")))
-        if "PYTEST_XDIST_WORKER" in os.environ:  # no test depends on a timing, so they need not take turns
+        cache = tmp_path_factory.mktemp("cache")
+        patch.setenv("COSTMODEL_CACHE", str(cache))
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            # No test depends on a timing, so the processes need not take turns. They share what they compile.
             patch.setenv("COSTMODEL_LOCKS", str(tmp_path_factory.mktemp("locks")))
+            for name in ("binaries", "emulated"):
+                shared = tmp_path_factory.getbasetemp().parent / name
+                shared.mkdir(exist_ok=True)
+                (cache / name).symlink_to(shared)
         yield
+
+
+@pytest.fixture
+def short_validation(monkeypatch):
+    """On a test's few programs, the usual validation draws each of them many times, and costs more than the epoch."""
+    monkeypatch.setattr("costmodel.models.trainer.VALIDATION_BATCHES", 2)
+
+
+@pytest.fixture
+def short_epochs(monkeypatch, short_validation):
+    """For tests that need a trained model, but not a good one."""
+    monkeypatch.setattr("costmodel.models.trainer.MIN_STEPS", 3)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Settings that must be made before anything is imported. pyproject.toml loads this module as a plug-in."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -14,3 +15,6 @@ if sys.dont_write_bytecode:
 
 # OpenMP's idle threads would otherwise spin on the core that a test in another process needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+# At its usual pace, the cycle collector walks the objects of torch, TVM and pandas again and again.
+gc.set_threshold(50_000)

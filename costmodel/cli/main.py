@@ -3,6 +3,8 @@
 Hydra and the commands are imported only when one runs, so that `--help` stays instant.
 """
 
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -37,9 +39,12 @@ MODULE_NAMES = {"import": "importing"}  # where the command's own name is a keyw
 HELP_FLAGS = ("-h", "--help")
 BAD_INPUT_STATUS = 2
 SIGNAL_STATUS = 128  # plus the signal's number, as shells report it
+OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at Python's usual pace, collecting cycles takes a third of a command's imports
 
 
 def main() -> None:
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # which spares the last collection
     command, *arguments = sys.argv[1:] or ["--help"]
     if command in HELP_FLAGS:
         _print_commands()

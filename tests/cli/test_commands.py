@@ -7,30 +7,19 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from hydra.core.hydra_config import HydraConfig
 
 import costmodel
 from collectors.records import measured_columns
-from costmodel.cli.main import COMMANDS, main
+from costmodel.cli.main import COMMANDS
+from tests.command_line import run_command
 from tests.support import H100, ROOT, row, store
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs a command in this process, in an empty folder, and returns its status and all that it printed."""
+def run(tmp_path, monkeypatch):
+    """Runs a command in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["costmodel", *map(str, arguments)])
-        try:
-            main()
-        except SystemExit as exit:
-            return exit.code, "".join(capsys.readouterr())
-        return 0, "".join(capsys.readouterr())
-
-    yield run
-    HydraConfig.instance().cfg = None
+    return run_command
 
 
 def read_json(path):
@@ -60,7 +49,7 @@ def quiet_host(monkeypatch):
     monkeypatch.setattr("collectors.job.measured_columns", lambda *given: measured_columns(*given) | {"flags": None})
 
 
-@pytest.mark.usefixtures("quiet_host")
+@pytest.mark.usefixtures("quiet_host", "short_epochs")
 def test_the_whole_loop_on_our_kernels(run, tmp_path):
     (tmp_path / "my tasks.csv").write_text(
         "Task;Network\n" + "".join(f"linear-{m}x40x50;net{m % 2}\n" for m in range(30, 36))
@@ -78,7 +67,7 @@ def test_the_whole_loop_on_our_kernels(run, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"my tasks.csv", "données (1)", "model", "scores", "tuned"}
 
 
-@pytest.mark.usefixtures("quiet_host")
+@pytest.mark.usefixtures("quiet_host", "short_epochs")
 def test_the_whole_loop_on_a_users_kernel(run, tmp_path):
     kernel = f"kernel={ROOT / 'examples/transpose.py'}"
     assert run("collect", kernel, "programs=5", "device=cpu", "out=data")[0] == 0
@@ -147,6 +136,7 @@ def test_a_networks_budget_can_be_shared(run, tmp_path):
     assert sum(read_json(path)["trials"] for path in tmp_path.glob("*/result.json")) == 9
 
 
+@pytest.mark.usefixtures("short_validation")
 @pytest.mark.parametrize("method", ["moses", "auto"])
 def test_a_transferred_model_is_scored_on_the_tasks_that_it_has_not_seen(run, tmp_path, method):
     store(tmp_path / "data", [row(index, task=f"linear-{m}x64x64") for m in range(64, 74) for index in range(8)])

@@ -125,7 +125,7 @@ def test_the_bound_passes_any_split_of_a_long_float16_sum_but_not_a_dropped_slic
           total += sum;
         }
         y[i * N + j] = total; }"""
-    task = gemm(64, 64, 32768, "float16", {"SPLITS": [1, 4, 16, 512]}, loop)
+    task = gemm(16, 16, 32768, "float16", {"SPLITS": [1, 4, 16, 512]}, loop)
     assert statuses(measure(collector, task)) == ["ok", "ok", "ok", "wrong_result"]
 
 

@@ -282,7 +282,7 @@ def test_logs_with_equal_targets_are_not_taken_for_one_device(imported):
 def test_every_model_learns_from_an_imported_log(imported, tmp_path, kind):
     imported([ansor(f, [1e-3 * f * size], key=("op", size)) for f in range(1, 33) for size in (1, 2, 4)])
     first, held_out, last = load_groups(tmp_path / "out")
-    model = model_class(kind)(**({} if kind == "trees" else {"epochs": 3}))
+    model = model_class(kind)(**({} if kind == "trees" else {"epochs": 3, "batch_size": 64}))
     model.fit([first, last])
     predicted = model.predict(held_out.task, held_out.device, held_out.schedules)
     assert pd.Series(predicted).rank().corr(pd.Series(held_out.latency_us).rank()) > 0.9

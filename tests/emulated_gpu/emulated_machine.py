@@ -16,6 +16,7 @@ class Machine:
     gpus: int = 2
     exclusive_process: bool = False
     eager: bool = False  # work runs when it is queued, for tests that pass host memory which is freed at once
+    replays: int | None = None  # that a worker times, in place of the usual number
     # These two set in with a process's first kernel that is not the timer's own.
     power_capped_mhz: int | None = None
     rival_slowdown: float = 1

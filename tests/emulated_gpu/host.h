@@ -8,6 +8,9 @@ int dprintf(int, const char*, ...);
 float fabsf(float), sqrtf(float), expf(float), logf(float), sinf(float), cosf(float), tanhf(float), erff(float), powf(float, float);
 }
 
+// For the helpers of the innermost loops, since -Og inlines nothing by itself.
+#define HOT __attribute__((always_inline)) inline
+
 // __global__ is left as it is, because host_library.py finds the kernels by it.
 #define __device__
 #define __forceinline__ inline
@@ -48,12 +51,12 @@ static void (*body)();
 __attribute__((noinline)) static void jump(void** context) { __builtin_longjmp(context, 1); }
 __attribute__((noinline)) static void yield() { if (!__builtin_setjmp(me->context)) jump(scheduler); }
 
-inline char* shared(unsigned address, unsigned bytes, unsigned rank) {
+HOT char* shared(unsigned address, unsigned bytes, unsigned rank) {
   if (address < SHARED_BASE || address - SHARED_BASE + bytes > shared_bytes) fail("shared memory is out of bounds");
   if (address % (bytes < 16 ? bytes : 16)) fail("shared memory is misaligned");
   return blocks[rank].shared + address;
 }
-inline char* shared(unsigned address, unsigned bytes) { return shared(address, bytes, me->rank); }
+HOT char* shared(unsigned address, unsigned bytes) { return shared(address, bytes, me->rank); }
 inline char* dynamic_shared() { return blocks[me->rank].shared + SHARED_BASE; }
 
 inline void meet(Barrier& barrier, const unsigned& count) {
@@ -71,8 +74,8 @@ inline const unsigned (*exchange(const unsigned* mine, int count))[6] {
   return words;
 }
 
-template <class T> T read(const void* at) { T value; __builtin_memcpy(&value, at, sizeof value); return value; }
-template <class To, class From> To bits_as(From from) { return read<To>(&from); }
+template <class T> HOT T read(const void* at) { T value; __builtin_memcpy(&value, at, sizeof value); return value; }
+template <class To, class From> HOT To bits_as(From from) { return read<To>(&from); }
 
 static void enter() {
   body();

@@ -5,7 +5,7 @@ typedef unsigned short u16;
 typedef unsigned long long u64;
 
 struct f16 {
-  static float widen(u16 bits) {
+  static HOT float widen(u16 bits) {
     const float magnitude = (bits & 0x7C00) == 0x7C00 ? bits_as<float>(0x7F800000u | (bits & 0x3FF) << 13)
                                                       : bits_as<float>((bits & 0x7FFFu) << 13) * 0x1p112f;
     return bits & 0x8000 ? -magnitude : magnitude;
@@ -13,7 +13,7 @@ struct f16 {
   static u16 narrow(float value) { return bits_as<u16>((_Float16)value); }
 };
 struct bf16 {
-  static float widen(u16 bits) { return bits_as<float>((unsigned)bits << 16); }
+  static HOT float widen(u16 bits) { return bits_as<float>((unsigned)bits << 16); }
   static u16 narrow(float value) {
     const unsigned bits = bits_as<unsigned>(value);
     return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
@@ -77,7 +77,7 @@ inline void mbarrier_update(unsigned address, unsigned rank, int arrivals, int b
 inline void mbarrier_wait(unsigned address, int parity) { while (mbarrier(address, me->rank).phase == parity) yield(); progress++; }
 
 // 16-byte chunks change places by the row that they are in, for rows of 32, 64 or 128 bytes.
-inline unsigned swizzled(unsigned address, unsigned row_bytes) { return address ^ (address >> 7 & row_bytes / 16 - 1) << 4; }
+HOT unsigned swizzled(unsigned address, unsigned row_bytes) { return address ^ (address >> 7 & row_bytes / 16 - 1) << 4; }
 
 // What the stand-in for the driver encodes, innermost axis first.
 struct Map { u16* base; long sizes[4], width, rows, lower, upper, stride; };
@@ -115,7 +115,7 @@ inline void tma_store(const void* descriptor, int inner, int outer, unsigned fro
 }
 
 // One value of an operand in shared memory, with the 128-byte swizzle. A transposed one runs along its rows.
-template <class T> float operand(u64 descriptor, bool transposed, unsigned row, unsigned k) {
+template <class T> HOT float operand(u64 descriptor, bool transposed, unsigned row, unsigned k) {
   if (descriptor >> 62 != 1) fail("only the 128-byte swizzle is emulated");
   const unsigned start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4;
   const unsigned offset = transposed ? row / 64 * leading + k / 8 * stride + k % 8 * 128 + row % 64 * 2 : row / 8 * stride + row % 8 * 128 + k * 2;

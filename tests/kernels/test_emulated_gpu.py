@@ -17,7 +17,7 @@ from costmodel.sampling import SampledTask
 from costmodel.search.budget import Budget
 from costmodel.search.runners import LiveRunner
 from costmodel.search.tuner import Tuner
-from tests.support import ROOT, T4, edited, emulated_target, measure
+from tests.support import ROOT, T4, edited, emulated_target, programs
 
 TARGET = emulated_target(T4)
 
@@ -41,7 +41,8 @@ def test_cuda_core_kernels_match_the_reference(emulated, names, dtype):
     for name in names:
         task = costmodel.task(name, dtype)
         schedules = [s for s in catalog.space(task, T4) if Schedule.of("simt", **{**s, "splits": 1}) in kernels]
-        assert {result.message for result in measure(emulated, task, schedules)} == {None}
+        data = replace(catalog.check_data(task, T4), launches=2)
+        assert {result.message for result in emulated.measure(data, programs(task, T4, schedules))} == {None}
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def test_a_model_learns_and_survives_saving(kind, groups, tmp_path):
     assert scores(load_model(tmp_path, "cuda"), test) == learned
 
 
+@pytest.mark.usefixtures("short_epochs")
 @pytest.mark.parametrize("kind", LEARNED)
 def test_training_repeats_from_its_seed(kind, groups):
     results = []

@@ -53,6 +53,7 @@ def test_what_is_far_from_the_training_data_is_named(name, dtype, device, causes
     assert len(found) == len(causes) and all(map(str.__contains__, found, causes))
 
 
+@pytest.mark.usefixtures("short_epochs")
 @pytest.mark.parametrize("kind", ["transformer", "gnn"])
 def test_interrupted_training_resumes_to_the_same_weights(groups, kind, tmp_path):
     checkpoint, steps = tmp_path / "checkpoint", []
@@ -69,9 +70,10 @@ def test_interrupted_training_resumes_to_the_same_weights(groups, kind, tmp_path
         return model.predict(groups[9].task, H100, groups[9].schedules)
 
     whole = train(checkpoint=None)
+    epoch_steps = len(steps) // 2
     with pytest.raises(KeyboardInterrupt):
-        train(stop_at=25)
-    assert np.array_equal(train(), whole) and steps[0] == 21
+        train(stop_at=epoch_steps + 2)
+    assert np.array_equal(train(), whole) and steps[0] == epoch_steps + 1
     saved = checkpoint.read_bytes()
     for seed, contents in ((1, saved), (0, b"torn"), (0, saved[:-4096] + b"\1" * 4096)):
         checkpoint.write_bytes(contents)

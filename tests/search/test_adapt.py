@@ -25,6 +25,7 @@ def test_picks_decide_and_the_latency_error_breaks_a_tie(challenger, wins):
     assert ModelScore(*challenger).beats(ModelScore(0.9, 0.2)) == wins
 
 
+@pytest.mark.usefixtures("short_validation")
 @pytest.mark.parametrize("shipped_is_right", [True, False])
 def test_an_adapted_model_serves_later_tuning_only_if_it_is_better(
     run_command, made_up_times, empty_database, monkeypatch, cpu, shipped_is_right

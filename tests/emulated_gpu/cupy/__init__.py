@@ -7,6 +7,10 @@ wrong result here too. `emulated` is not CuPy's: it lets a test see what has hap
 import sys
 from types import SimpleNamespace
 
+import emulated_machine
+
+import collectors.bench
+
 from . import _arrays, _capture, _contexts, _errors, _libcuda, _modules, _pool, _streams
 
 __version__ = "14.2.0+emulated"
@@ -60,3 +64,5 @@ def is_available():
 
 if "pytest" not in sys.modules:  # a test's own process patches the driver itself, and puts it back
     _libcuda.patch_driver(setattr)
+    if emulated_machine.current().replays:
+        collectors.bench.REPLAYS = emulated_machine.current().replays
