@@ -59,6 +59,8 @@ def write_model(folder: Path, kind: str, provenance: Provenance, save_weights: C
     """Writes the weights and then the description, so that a folder which has a description is whole."""
     require_replaceable(folder, kind)
     folder.mkdir(parents=True, exist_ok=True)
+    if has_model(folder):
+        (folder / SPLIT_FILE).unlink(missing_ok=True)  # it describes the model that is replaced
     description = Description(kind=kind, provenance=provenance, state=save_weights(folder))
     write_text(folder / DESCRIPTION_FILE, json.dumps({"format": FORMAT, **asdict(description)}) + "\n")
 

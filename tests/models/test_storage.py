@@ -79,3 +79,11 @@ def test_a_model_file_cannot_name_anything_but_a_cost_model(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"kind": "os.system"}))
     with pytest.raises(costmodel.ModelError, match="not a subclass"):
         load_model(tmp_path)
+
+
+def test_a_model_that_is_saved_over_another_does_not_inherit_its_split(tmp_path):
+    model = load_model("trees")
+    model.save(tmp_path)
+    (tmp_path / "split.json").write_text('{"train": ["a"], "test": ["b"]}')
+    model.save(tmp_path)
+    assert not (tmp_path / "split.json").exists()
