@@ -13,11 +13,16 @@ from .integrations.torch_compile import compile_summary as compile_summary
 from .kernels.parameters import InOut as InOut
 from .kernels.parameters import Output as Output
 from .latency.prediction import predict_latency as predict_latency
-from .models.features import plan_features as plan_features
+from .models.feature_meanings import feature_meaning as feature_meaning
+from .models.inspection import Record as Record
+from .models.inspection import plan_features as plan_features
 from .models.interface import CostModel as CostModel
 from .models.interface import RankingModel as RankingModel
+from .models.module_model import ModuleModel as ModuleModel
 from .models.novelty import FarFromTraining as FarFromTraining
 from .models.registry import load_model as load_model
+from .models.torch_data import GraphDataset as GraphDataset
+from .models.torch_data import ProgramDataset as ProgramDataset
 from .programs.custom import CustomKernel as CustomKernel
 from .search.ask_tell import Search as Search
 from .search.ask_tell import constrained_space as constrained_space

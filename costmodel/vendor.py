@@ -43,7 +43,7 @@ def in_turns(result: TuneResult, target: Target, rounds: int, rivals: Functions)
     task = result.task
     assert isinstance(task, Operator)
     on_host = platform_of(target.device).is_host
-    functions = {OURS: result.kernel, **rivals}
+    functions: Functions = {OURS: result.kernel, **rivals}
     with locked(target.lock_path), threadpool_limits(target.device.units if on_host else None), torch.no_grad():
         data = catalog.check_data(task, target.device)
         samplers = (_host_samplers if on_host else _gpu_samplers)(task, functions, data, target)

@@ -58,6 +58,7 @@ class CudaBench:
         )
         self._probe = self._timer.capture([probe])
         self._last_probe = NOT_PROBED
+        self._upcoming: BoundProgram | None = None
 
     def load(self, data: CheckData, cache: CacheMode) -> None:
         self._free_memory(to_driver=not data.buffers)
@@ -142,7 +143,7 @@ class CudaBench:
         self._expected: dict[Buffer, Any] = {}
         self._copies = []
         self._comparisons = []
-        self._upcoming: BoundProgram | None = None
+        self._upcoming = None
         self._selected = NO_PROGRAM
         self._scratch = ScratchPool(self._stream)
         if to_driver:

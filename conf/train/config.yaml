@@ -2,12 +2,13 @@ defaults: [shared, _self_, {model: transformer}]
 
 dataset: ???  # a folder, a shipped dataset (h100, h200, h200-32sm, hopper, cpu), or a [list,of,them]
 out: ???  # the model's folder; after an interruption the same command resumes from the checkpoint there
-# model: transformer, or analytic, trees, mlp or gnn. Its settings go as model.epochs=10; --cfg job shows them
-# +model._target_=package.Class trains your own subclass of costmodel.CostModel
+# model: transformer, or analytic, trees, mlp, gnn, tenset or tlp. Its settings go as model.epochs=10; --cfg job shows them
+# +model._target_=package.Class trains your own torch.nn.Module, or your own subclass of costmodel.CostModel
 test: auto  # networks, tasks or devices to keep out, or none; auto takes the usual test networks or a fifth of the tasks
 cache: null  # cold, warm or unknown, if the dataset has several
 max_rows: 1000000  # a larger dataset is sampled, which bounds memory
 seed: 0
+tensorboard: false  # also write the curves for TensorBoard, which needs the tensorboard extra
 runtime: costmodel  # or pytorch, to train the model of library kernels; test= then names GPUs to keep out
 general: {kind: mlp, epochs: 2, width: 48, depth: 2}  # pytorch: the model for GPUs that the dataset lacks
 max_kernels: 20000  # pytorch: of each family, dtype and source

@@ -14,5 +14,6 @@ adversarial: 0  # moses: the weight of the term that hides the device, such as 0
 cache: null  # cold, warm or unknown, if the dataset has several
 max_rows: 1000000  # a larger dataset is sampled
 seed: 0
+tensorboard: false  # also write the curves for TensorBoard, which needs the tensorboard extra
 runtime: costmodel  # or pytorch, to adapt the model of library kernels: the shipped one, unless model= is a folder
 device: null  # pytorch: the YAML file of the records' GPU, if the catalogue lacks it

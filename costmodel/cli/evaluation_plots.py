@@ -41,7 +41,8 @@ def plot_top_k(comparison: Comparison, path: Path) -> None:
     figure, axes = new_figure(comparison.first.title, "programs measured, in the order picked (k)", "top-k score")
     for name, runs in comparison.runs.items():
         scores = [[top_k(run.scored, partial(Scored.picked_us, k=k)) for k in PICK_COUNTS] for run in runs]
-        axes.plot(PICK_COUNTS, np.mean(scores, 0), marker="o", label=_label(name))
+        note = "" if all(run.is_test for run in runs) else " (no test)"
+        axes.plot(PICK_COUNTS, np.mean(scores, 0), marker="o", label=_label(name) + note)
     random_scores = [top_k(comparison.first.scored, partial(Scored.random_us, k=k)) for k in PICK_COUNTS]
     axes.plot(PICK_COUNTS, random_scores, color="grey", linestyle=":", label="random picks")
     axes.set_xscale("log")

@@ -36,6 +36,11 @@ class Options:
         self._launch_folder = Path(hydra.runtime.cwd)  # a job may run elsewhere
         self._job_number = hydra.job.num if self.multirun and not out_varies else None
 
+    @property
+    def resolved(self) -> dict[str, Any]:
+        """Every option, with its default or its interpolations filled in."""
+        return dict(self._values)
+
     def given(self, name: str) -> bool:
         return self._values.get(name) not in UNSET  # Hydra's `~name` removes an option
 

@@ -7,11 +7,13 @@ from safetensors import SafetensorError, safe_open
 from costmodel.cli.display import progress_bars
 from costmodel.cli.model_settings import new_model
 from costmodel.cli.options import Options
+from costmodel.cli.training_log import TrainingLog
+from costmodel.data.groups import Group
 from costmodel.data.splits import Split
 from costmodel.latency import RUNTIMES
 from costmodel.models.errors import ModelError
-from costmodel.models.experiments import train
-from costmodel.models.interface import CostModel
+from costmodel.models.experiments import training_groups
+from costmodel.models.interface import CostModel, Run, fit_model
 from costmodel.models.storage import SPLIT_FILE, has_model, require_replaceable, write_split
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
@@ -24,26 +26,25 @@ def run(options: Options) -> None:
 
         library_models.train(options)
         return
-    dataset = options.dataset()
     model = new_model(options.raw("model"))
     out = options.own_output()
     # Better to fail now than after training.
     if type(model).save_weights is CostModel.save_weights:
         raise ModelError(f"{model.kind} must define save_weights and load_weights to be trained into a folder")
+    log = TrainingLog(options, out)
+    split, groups = asked_groups(options)
     prepare_folder(out, model.kind)
+    log.begin(groups)
     with progress_bars() as progress:
-        split = train(
-            model,
-            dataset,
-            test=options.test(),
-            cache=options.cache_filter(),
-            max_rows=options.whole("max_rows", 1),
-            seed=options.whole("seed"),
-            checkpoint=out / CHECKPOINT_FILE,
-            progress=progress,
-        )
+        fit_model(model, groups, Run(options.whole("seed"), progress, out / CHECKPOINT_FILE, log))
+    log.finish(model.kind)
     save_with_split(model, split, out)
     (out / CHECKPOINT_FILE).unlink(missing_ok=True)
+
+
+def asked_groups(options: Options) -> tuple[Split, list[Group]]:
+    max_rows = options.whole("max_rows", 1)
+    return training_groups(options.dataset(), options.test(), options.cache_filter(), max_rows, options.whole("seed"))
 
 
 def prepare_folder(out: Path, kind: str) -> None:

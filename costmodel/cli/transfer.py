@@ -3,14 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from collectors.errors import DatasetError
 from costmodel.cli import library_models
 from costmodel.cli.display import progress_bars
 from costmodel.cli.options import Options
-from costmodel.cli.train import prepare_folder, save_with_split
-from costmodel.data.groups import Group, load_groups, task_index
+from costmodel.cli.train import asked_groups, prepare_folder, save_with_split
+from costmodel.cli.training_log import TrainingLog
+from costmodel.data.groups import Group, load_groups
 from costmodel.data.reading import SHIPPED
-from costmodel.data.splits import split_tasks
 from costmodel.latency import RUNTIMES
 from costmodel.models.errors import ModelError
 from costmodel.models.interface import CostModel, Run
@@ -28,20 +27,16 @@ def run(options: Options) -> None:
         # The records that the shipped model learned from do not ship, so `auto` cannot be `joint`.
         library_models.transfer(options, _asked_for(options, "finetune", settings))
         return
-    dataset = options.dataset()
     out = options.own_output()
-    seed = options.whole("seed")
-    cache = options.cache_filter()
-    split = split_tasks(task_index(dataset, cache), options.test())
-    max_rows = options.whole("max_rows", 1)
-    groups = load_groups(dataset, split.train, devices=split.train_devices, cache=cache, max_rows=max_rows, seed=seed)
-    if not groups:
-        raise DatasetError("the training tasks have no usable measurements")
+    log = TrainingLog(options, out)
+    split, groups = asked_groups(options)
     model = require_neural(load_model(options.model(), groups[0].device.kind))
     transfer, source = chosen_transfer(options, model, **settings)
     prepare_folder(out, model.kind)  # better to fail now than after training
+    log.begin(groups)
     with progress_bars() as progress:
-        adapted = transfer.apply(model, groups, source, Run(seed, progress))
+        adapted = transfer.apply(model, groups, source, Run(options.whole("seed"), progress, watch=log))
+    log.finish(f"{model.kind}, adapted by {transfer.method}")
     save_with_split(adapted, split, out)
 
 

@@ -1,6 +1,7 @@
 """Training labels: for each task on each device, its soundly measured programs."""
 
 import functools
+import hashlib
 import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -86,9 +87,7 @@ def task_index(dataset: Dataset, cache: str | None = None) -> pd.DataFrame:
     if index.empty:
         require_shards(dataset)
         wanted = f"{cache} measurements" if cache else "measurements"
-        raise DatasetError(
-            f"the dataset has no successful {wanted} (a library's count only with runtime=pytorch)"
-        )
+        raise DatasetError(f"the dataset has no successful {wanted} (a library's count only with runtime=pytorch)")
     return with_memberships(index, read_networks(locate(dataset)))
 
 
@@ -143,6 +142,16 @@ def load_groups(
         )
         for (task, dtype, device, _), rows in medians.groupby(GROUP_KEY, sort=True)
     ]
+
+
+def groups_digest(groups: Sequence[Group]) -> str:
+    """Identifies measurements by their content, wherever and in whatever shards they are stored."""
+    digest = hashlib.sha256()
+    for group in groups:
+        digest.update(json.dumps([group.task.name, group.task.dtype, group.device.json]).encode())
+        digest.update("".join(schedule.family + schedule.json for schedule in group.schedules).encode())
+        digest.update(group.latency_us.tobytes())
+    return digest.hexdigest()
 
 
 def recorded_task(name: str, dtype: str, sizes: str | None) -> Task:

@@ -217,7 +217,7 @@ def _dense_order(tensor: torch.Tensor) -> list[int] | None:
     orders = [list(range(tensor.ndim))]
     if tensor.ndim == len(CHANNELS_LAST):
         orders.append(CHANNELS_LAST)
-    orders.append(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis)))
+    orders.append(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis]))
     return next((order for order in orders if _is_dense(tensor, order)), None)
 
 

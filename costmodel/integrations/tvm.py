@@ -22,7 +22,7 @@ from costmodel.data.logs.rows import MAX_LATENCY_US, canonical, sizes_json
 from costmodel.data.schedules import recorded_schedule
 from costmodel.devices.log_names import named_device
 from costmodel.models.errors import ModelError
-from costmodel.models.features import plan_features
+from costmodel.models.features import feature_table
 from costmodel.models.registry import ModelLike, load_model
 from costmodel.search.strategies.guided import GuidedSearch
 
@@ -66,7 +66,7 @@ class MetaScheduleModel(PyCostModel):
         search = GuidedSearch(
             schedules,
             load_model(self.model, device.kind).predict(task, device, schedules),
-            plan_features(task, device, schedules).to_numpy(),
+            feature_table(task, device, schedules).to_numpy(),
             np.random.default_rng(0),
         )
         search.tell(told, list(measured_us.values()))

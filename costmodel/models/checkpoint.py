@@ -5,13 +5,14 @@ import math
 import warnings
 from pathlib import Path
 
-import safetensors.torch
+import safetensors
 import torch
 from torch import Tensor, nn
 
 from collectors.files import replacing
 from costmodel.models.errors import ModelError
 from costmodel.models.muon import Muon
+from costmodel.models.weights_file import serialised
 
 
 class TrainingState:
@@ -39,7 +40,7 @@ class TrainingState:
         marks = torch.tensor([self.epochs_done, self.best_epoch, self.best_loss], dtype=torch.float64)
         tensors = {"marks": marks, **self._tensors()}
         with replacing(path) as temporary:
-            temporary.write_bytes(safetensors.torch.save(tensors, {"identity": identity, "sha256": _sha256(tensors)}))
+            temporary.write_bytes(serialised(tensors, {"identity": identity, "sha256": _sha256(tensors)}))
 
     def resume(self, path: Path, identity: str) -> None:
         """Takes on the saved state. If the file is damaged or of another identity, it warns and changes nothing."""
@@ -68,4 +69,4 @@ class TrainingState:
 
 
 def _sha256(tensors: dict[str, Tensor]) -> str:
-    return hashlib.sha256(safetensors.torch.save(tensors)).hexdigest()
+    return hashlib.sha256(serialised(tensors)).hexdigest()

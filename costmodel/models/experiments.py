@@ -10,7 +10,7 @@ import pandas as pd
 from collectors.device import Device
 from collectors.errors import DatasetError
 from collectors.progress import Progress, silent
-from costmodel.data.groups import MAX_ROWS, load_groups, task_index
+from costmodel.data.groups import MAX_ROWS, Group, load_groups, task_index
 from costmodel.data.legality import is_legal, why_illegal
 from costmodel.data.programs import Programs, place_of, programs_by_task
 from costmodel.data.reading import Dataset
@@ -35,10 +35,20 @@ def train(
 
     `test` names networks, tasks or devices, and by default takes the usual split. Past `max_rows` a sample is read.
     """
-    split = split_tasks(task_index(dataset, cache), test)
-    groups = load_groups(dataset, split.train, devices=split.train_devices, cache=cache, max_rows=max_rows, seed=seed)
+    split, groups = training_groups(dataset, test, cache, max_rows, seed)
     fit_model(model, groups, Run(seed, progress, checkpoint))
     return split
+
+
+def training_groups(
+    dataset: Dataset, test: Sequence[str] | None, cache: str | None, max_rows: int, seed: int
+) -> tuple[Split, list[Group]]:
+    """The split, and the measurements on its training side."""
+    split = split_tasks(task_index(dataset, cache), test)
+    groups = load_groups(dataset, split.train, devices=split.train_devices, cache=cache, max_rows=max_rows, seed=seed)
+    if not groups:
+        raise DatasetError("the training tasks have no usable measurements")
+    return split, groups
 
 
 def predict_table(model: CostModel, table: pd.DataFrame, device: Device, progress: Progress = silent) -> pd.DataFrame:

@@ -103,20 +103,8 @@ class PlannedSchedules(list[Schedule]):
         self.lowered = lowered or Lowered.of(task, device, schedules)
 
 
-def plan_features(task: Task, device: Device, schedules: Sequence[Schedule]) -> pd.DataFrame:
-    """Returns the features that the trees and the MLP see, with a row for each schedule.
-
-    The columns depend on the families among the schedules. A feature that a schedule's family lacks is NaN.
-
-    Args:
-        task: A task that has a dtype.
-        device: The device that it is planned for.
-        schedules: Schedules of that task on that device.
-
-    Example:
-        def fit(self, groups, seed=0):
-            table = pd.concat(costmodel.plan_features(g.task, g.device, g.schedules) for g in groups)
-    """
+def feature_table(task: Task, device: Device, schedules: Sequence[Schedule]) -> pd.DataFrame:
+    """A row for each schedule, and a column for each feature that any of their families has."""
     lowered = Lowered.of(task, device, schedules)
     names = sorted(lowered.feature_names())
     return pd.DataFrame(lowered.features(names), columns=names)

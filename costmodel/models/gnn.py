@@ -11,12 +11,12 @@ from costmodel.models.encoder import Batch, EncoderModule
 from costmodel.models.errors import require_counts
 from costmodel.models.features import Lowered
 from costmodel.models.layers import ItemEmbedding
+from costmodel.models.module_inputs import graph_of
 from costmodel.models.neural import NeuralModel
 from costmodel.models.structure import (
     EDGE_KINDS,
     FIRST_KIND,
     NODE_SLOTS,
-    PADDING,
     Arrays,
     edge_arrays,
     item_arrays,
@@ -24,7 +24,6 @@ from costmodel.models.structure import (
     nodes,
 )
 
-EDGE_VALUE_SCALE = 8  # the logarithms on edges reach about twice this
 DIRECTED_EDGE_KINDS = 2 * EDGE_KINDS  # messages pass along each edge and against it
 
 
@@ -66,31 +65,19 @@ class GraphModule(EncoderModule):
         self.embed.calibrate(batch["kinds"], batch["values"])
 
     def forward(self, batch: Batch) -> Tensor:
-        # PyTorch Geometric takes a batch as one large graph, without padding.
-        present = batch["kinds"] != PADDING
-        program_of_node = present.nonzero()[:, 0]
-        node_counts = present.sum(1)
-        first_node = node_counts.cumsum(0) - node_counts
-        states = self.embed(batch["kinds"][present], batch["values"][present])
-        edge_index, edge_states = self._edges(batch, first_node)
-
+        graph = graph_of(batch)
+        states = self.embed(graph.kind, graph.x)
+        edge_index = torch.cat([graph.edge_index, graph.edge_index.flip(0)], 1)
+        edge_states = self._edge_states(graph.edge_attr)
         for norm, layer in zip(self.norms, self.layers, strict=True):
             states = states + layer(norm(states), edge_index, edge_states)
-        return self.norm(global_mean_pool(states, program_of_node, len(node_counts)))
+        return self.norm(global_mean_pool(states, graph.batch, len(batch["kinds"])))
 
-    def _edges(self, batch: Batch, first_node: Tensor) -> tuple[Tensor, Tensor]:
-        """The ends and the embedding of every edge, followed by those of its reverse."""
-        present = batch["edges"][..., 2] != PADDING
-        edges = batch["edges"][present].long()
-        program_of_edge = present.nonzero()[:, :1]
-        ends = (edges[:, :2] + first_node[program_of_edge]).T
-        edge_index = torch.cat([ends, ends.flip(0)], 1)
-
-        forward_kinds = edges[:, 2] - 1
-        directed_kinds = torch.cat([forward_kinds, forward_kinds + EDGE_KINDS])
-        flags = nn.functional.one_hot(directed_kinds, DIRECTED_EDGE_KINDS).float()
-        values = (batch["edge_values"][present] / EDGE_VALUE_SCALE).repeat(2)
-        return edge_index, self.edge_embed(torch.cat([flags, flags * values[:, None]], 1))
+    def _edge_states(self, attributes: Tensor) -> Tensor:
+        """The embedding of every edge, followed by those of their reverses."""
+        flags = torch.block_diag(attributes[:, :EDGE_KINDS], attributes[:, :EDGE_KINDS])
+        values = attributes[:, EDGE_KINDS:].repeat(2, 1)
+        return self.edge_embed(torch.cat([flags, flags * values], 1))
 
 
 class Gnn(NeuralModel):

@@ -13,6 +13,7 @@ from collectors.files import typed_path
 from collectors.progress import Progress, silent
 from costmodel.data.groups import Group
 from costmodel.kernels.schedule import Schedule
+from costmodel.models.curves import Watch
 from costmodel.models.errors import ModelError
 from costmodel.models.provenance import Provenance
 from costmodel.models.storage import State, write_model
@@ -29,6 +30,7 @@ class Run:
     seed: int = 0
     progress: Progress = silent
     checkpoint: Path | None = None  # a file that a neural model writes after each epoch, and resumes from
+    watch: Watch | None = None  # is told of each point of the learning curves
 
 
 class CostModel(ABC):
@@ -45,7 +47,7 @@ class CostModel(ABC):
     """
 
     provenance = Provenance()
-    predicts_latency = True  # if not, only the order of what `predict` returns means anything
+    predicts_latency: bool = True  # if not, only the order of what `predict` returns means anything
 
     @property
     def kind(self) -> str:

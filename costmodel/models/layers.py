@@ -36,18 +36,16 @@ class Standardise(nn.Module):
         return ((features - self.mean) * self.scale).nan_to_num().clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
 
 
-class ItemEmbedding(nn.Module):
-    """Embeds tokens or nodes. Each kind has its own linear map of its standardised values, and its own bias."""
+class StandardiseItems(nn.Module):
+    """Scales the values of tokens or nodes, each kind by its own means and variances."""
 
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, kinds: int, slots: int, width: int) -> None:
+    def __init__(self, kinds: int, slots: int) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(kinds, slots))
         self.register_buffer("scale", torch.zeros(kinds, slots))
-        # Each kind owns a row for each slot, followed by a row for its bias.
-        self.table = nn.Parameter(torch.randn((slots + 1) * kinds, width) / 2)
 
     def calibrate(self, kinds: Tensor, values: Tensor) -> None:
         """Takes each kind's means and variances from a sample of the training data."""
@@ -56,16 +54,29 @@ class ItemEmbedding(nn.Module):
             self.mean[kind] = own.mean(0)
             self.scale[kind] = _inverse_deviation(own.var(0, correction=0))
 
+    def standardised(self, kinds: Tensor, values: Tensor) -> Tensor:
+        """A row for each item."""
+        item_kinds = kinds.reshape(-1).long()
+        centred = values.reshape(-1, values.shape[-1]) - self.mean.index_select(0, item_kinds)
+        return (centred * self.scale.index_select(0, item_kinds)).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+
+
+class ItemEmbedding(StandardiseItems):
+    """Embeds tokens or nodes. Each kind has its own linear map of its standardised values, and its own bias."""
+
+    def __init__(self, kinds: int, slots: int, width: int) -> None:
+        super().__init__(kinds, slots)
+        # Each kind owns a row for each slot, followed by a row for its bias.
+        self.table = nn.Parameter(torch.randn((slots + 1) * kinds, width) / 2)
+
     def forward(self, kinds: Tensor, values: Tensor) -> Tensor:
         slots = values.shape[-1]
         item_kinds = kinds.reshape(-1).long()
-        centred = values.reshape(-1, slots) - self.mean.index_select(0, item_kinds)
-        standard = (centred * self.scale.index_select(0, item_kinds)).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
-        with_bias = nn.functional.pad(standard, (0, 1), value=1)
+        with_bias = nn.functional.pad(self.standardised(item_kinds, values), (0, 1), value=1)
 
         # Each item becomes a sparse row that multiplies the table. Its gradient costs far less than a lookup's.
         table_rows = (slots + 1) * item_kinds[:, None] + torch.arange(slots + 1, device=kinds.device)
-        sparse = standard.new_zeros(len(item_kinds), len(self.table))
+        sparse = with_bias.new_zeros(len(item_kinds), len(self.table))
         sparse.scatter_(1, table_rows, with_bias)
         return (sparse @ self.table).view(*kinds.shape, self.table.shape[1])
 

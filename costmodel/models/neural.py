@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
-import torch
 
 from collectors.device import Device
 from collectors.progress import Progress, silent
@@ -14,11 +13,12 @@ from costmodel.data.groups import Group
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.analytic import corrected_estimate_us
 from costmodel.models.encoder import Encoder
-from costmodel.models.ensemble import Ensemble, batch_of
+from costmodel.models.ensemble import Ensemble
 from costmodel.models.errors import ModelError, require_counts, require_positive
 from costmodel.models.examples import LIST_LENGTH, Examples
 from costmodel.models.features import CONTEXT_PREFIXES, Lowered, feature_vocabulary
-from costmodel.models.interface import CostModel, Run, fit_model
+from costmodel.models.interface import RANKING_NOTE, CostModel, Run, fit_model
+from costmodel.models.network import Network, batch_of, seeded
 from costmodel.models.provenance import Provenance
 from costmodel.models.storage import State
 from costmodel.models.structure import Arrays, concatenate
@@ -56,7 +56,7 @@ class NeuralModel(CostModel):
     It takes the fields of `EnsembleSettings` and those of its encoder as keywords, as in `Gnn(epochs=4, layers=3)`.
     """
 
-    encoder_class: ClassVar[type[Encoder]]
+    encoder_class: type[Encoder]
 
     def __init__(self, **settings: Any) -> None:
         encoder_fields = {field.name for field in fields(self.encoder_class)}
@@ -65,7 +65,7 @@ class NeuralModel(CostModel):
         # Training sets these three.
         self._feature_names: list[str] = []
         self._item_kinds: list[str] = []  # of tokens or nodes
-        self._network: Ensemble | None = None
+        self._network: Network | None = None
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -73,7 +73,7 @@ class NeuralModel(CostModel):
         return asdict(self._settings) | asdict(self.encoder)
 
     @property
-    def network(self) -> Ensemble:
+    def network(self) -> Network:
         if self._network is None:
             raise ModelError(f"this {self.kind} model has not been trained")
         return self._network
@@ -99,12 +99,13 @@ class NeuralModel(CostModel):
         """Returns a copy that predicts the same but has inputs for all that these groups show, and their examples."""
         wider = self.untrained_copy()
         examples = wider._prepare(groups, run, self._feature_names, self._item_kinds)
+        assert isinstance(wider.network, Ensemble) and isinstance(self.network, Ensemble)
         wider.network.inherit(self.network)
         return wider, examples
 
     def held_out_intervals(self, groups: Sequence[Group], examples: Examples, progress: Progress) -> Intervals:
         """Intervals from each program's prediction by the member that has not learned from it."""
-        if examples.fold[0] == NO_FOLD:
+        if examples.fold[0] == NO_FOLD or not self.predicts_latency:
             return {}
         corrections = self.network.infer(examples.arrays, progress)
         held_out = corrections[examples.fold, np.arange(len(examples))]
@@ -123,8 +124,7 @@ class NeuralModel(CostModel):
 
     def _train(self, groups: Sequence[Group], run: Run) -> Provenance:
         examples = self._prepare(groups, run)
-        typical_correction = float(np.median(examples.log_latency - examples.log_estimate))
-        torch.nn.init.constant_(self.network.head.bias, typical_correction)
+        self.network.shift(float(np.median(examples.log_latency - examples.log_estimate)))
         folds = assign_folds(groups)
         recipe = Recipe(
             epochs=self._settings.epochs,
@@ -140,7 +140,10 @@ class NeuralModel(CostModel):
             note = f"Kept epoch {best_epoch} of {recipe.epochs}, chosen on the validation tasks."
         else:
             note = f"Trained for a fixed {recipe.epochs} epochs, with no validation tasks."
-        return Provenance().after(groups, run.seed, f"{note} {folds.note}", intervals)
+        return Provenance().after(groups, run.seed, f"{note} {self.note_on_intervals(groups)}", intervals)
+
+    def note_on_intervals(self, groups: Sequence[Group]) -> str:
+        return assign_folds(groups).note if self.predicts_latency else RANKING_NOTE
 
     def _prepare(
         self, groups: Sequence[Group], run: Run, first_features: Sequence[str] = (), first_kinds: Sequence[str] = ()
@@ -165,10 +168,12 @@ class NeuralModel(CostModel):
         """Gives the model these inputs, and a network with random weights."""
         self._feature_names = feature_names
         self._item_kinds = item_kinds
-        with torch.random.fork_rng([]):  # a model must not move the caller's random numbers
-            torch.default_generator.manual_seed(seed)
-            module = self.encoder.module(item_kinds)
-            self._network = Ensemble(len(feature_names), module, self._settings.width, self._settings.depth)
+        with seeded(seed):
+            self._network = self._new_network().eval()
+
+    def _new_network(self) -> Network:
+        module = self.encoder.module(self._item_kinds)
+        return Ensemble(len(self._feature_names), module, self._settings.width, self._settings.depth)
 
     def _examples(self, groups: Sequence[Group], lowered: Sequence[Lowered], progress: Progress = silent) -> Examples:
         encoded = []

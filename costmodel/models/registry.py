@@ -26,6 +26,9 @@ CLASSES = {
     "mlp": "costmodel.models.mlp:Mlp",
     "transformer": "costmodel.models.transformer:Transformer",
     "gnn": "costmodel.models.gnn:Gnn",
+    "tenset": "costmodel.models.baselines:TenSetMlp",
+    "tlp": "costmodel.models.baselines:Tlp",
+    "module": "costmodel.models.module_model:ModuleModel",
 }
 DEFAULT_MODEL = "transformer"
 MODEL_SUFFIXES = (".json", ".safetensors")

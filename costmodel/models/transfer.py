@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from costmodel.data.groups import Group
-from costmodel.models.ensemble import Ensemble, batch_of
 from costmodel.models.errors import ModelError, require_counts, require_positive
 from costmodel.models.examples import Examples
 from costmodel.models.interface import CostModel, Run, fit_model
+from costmodel.models.network import Network, batch_of
 from costmodel.models.neural import NeuralModel
 from costmodel.models.trainer import Recipe, on_training_device, optimise, steps_in_epoch
 from costmodel.models.validation import assign_folds
@@ -76,7 +76,7 @@ class Transfer:
             adapted, target_examples = self._train_jointly(neural, target, source, run)
         else:
             adapted, target_examples = self._fine_tune(neural, target, source, run)
-        note = f"Adapted by {self.method}. {assign_folds(target).note}"
+        note = f"Adapted by {self.method}. {adapted.note_on_intervals(target)}"
         intervals = adapted.held_out_intervals(target, target_examples, run.progress)
         adapted.provenance = model.provenance.after([*target, *source], run.seed, note, intervals)
         return adapted
@@ -131,14 +131,13 @@ def require_neural(model: CostModel) -> NeuralModel:
     return model
 
 
-def recentre(network: Ensemble, examples: Examples) -> None:
+def recentre(network: Network, examples: Examples) -> None:
     """Shifts the network's output so that its median error is 0.
 
     A device that is slower throughout needs only this one number changed, and no step should be spent on that.
     """
     errors = examples.log_latency - examples.log_estimate - network.infer(examples.arrays).mean(0)
-    with torch.no_grad():
-        network.head.bias.add_(float(np.median(errors)))
+    network.shift(float(np.median(errors)))
 
 
 def _sampled(source: Sequence[Group], seed: int) -> list[Group]:
@@ -159,7 +158,7 @@ class Adversary:
         self._weight = weight
         self._classifier: Tensor | None = None  # `[member, width + 1, 1]`, made once the states' shape is known
 
-    def __call__(self, network: Ensemble, random: np.random.Generator) -> Tensor:
+    def __call__(self, network: Network, random: np.random.Generator) -> Tensor:
         states = torch.cat([_hidden_states(network, side, random) for side in (self._source, self._target)], 1)
         states = nn.functional.layer_norm(states, states.shape[-1:])
         states = nn.functional.pad(states, (0, 1), value=1)  # for the classifier's bias
@@ -174,6 +173,6 @@ class Adversary:
         return self._weight * nn.functional.binary_cross_entropy_with_logits(logits, torch.full_like(logits, 0.5))
 
 
-def _hidden_states(network: Ensemble, examples: Examples, random: np.random.Generator) -> Tensor:
+def _hidden_states(network: Network, examples: Examples, random: np.random.Generator) -> Tensor:
     rows = random.integers(len(examples), size=ADVERSARY_PROGRAMS)
     return network.hidden(batch_of(examples.arrays, rows, network.device))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from costmodel.models.features import Lowered, feature_vocabulary
 from costmodel.models.interface import CostModel, Run, fit_model, held_out_intervals
 from costmodel.models.provenance import Provenance
 from costmodel.models.storage import State
+from costmodel.models.tree_data import LabelledFeatures, TreeCurves
 from costmodel.models.validation import Intervals, assign_folds, validation_split
 from costmodel.tasks.operators import Task
 
@@ -87,9 +88,11 @@ class Trees(CostModel):
         self._feature_names = feature_vocabulary(lowered)
         folds = assign_folds(groups)
         intervals: Intervals = {}
+        unwatched = replace(run, watch=None)  # the curves are of one growth: the validated one, or else the last
         if folds.by:
             training, held_out = validation_split(groups, folds)
-            self._grow(training, self.trees, run, stop_on=held_out if folds.by == "task" else ())
+            is_validated = folds.by == "task"
+            self._grow(training, self.trees, run if is_validated else unwatched, held_out if is_validated else ())
             intervals = held_out_intervals(self, held_out)
         if folds.by == "task":
             count = self.booster.num_trees()
@@ -97,7 +100,7 @@ class Trees(CostModel):
         else:
             count = self.trees
             note = f"Grew a fixed {count} trees, with no validation tasks."
-        self._grow(groups, count, run)
+        self._grow(groups, count, unwatched if folds.by == "task" else run)
         return Provenance().after(groups, run.seed, f"{note} {folds.note}", intervals)
 
     def _grow(self, groups: Sequence[Group], count: int, run: Run, stop_on: Sequence[Group] = ()) -> None:
@@ -115,13 +118,16 @@ class Trees(CostModel):
             "verbosity": -1,
         }
         callbacks: list[Any] = [lambda state: run.progress("Training trees", state.iteration + 1, count)]
-        validation_sets = []
-        if stop_on:
+        training = self._table(groups)
+        validation = self._table(stop_on) if stop_on else None
+        if run.watch:
+            callbacks.append(TreeCurves(training, validation, run.watch))
+        if validation:
             callbacks.append(lightgbm.early_stopping(PATIENCE_TREES, verbose=False))
-            validation_sets.append(self._dataset(stop_on))
-        self._booster = lightgbm.train(parameters, self._dataset(groups), count, validation_sets, callbacks=callbacks)
+        validation_sets = [validation.dataset()] if validation else []
+        self._booster = lightgbm.train(parameters, training.dataset(), count, validation_sets, callbacks=callbacks)
 
-    def _dataset(self, groups: Sequence[Group]) -> lightgbm.Dataset:
+    def _table(self, groups: Sequence[Group]) -> LabelledFeatures:
         features = []
         labels = []
         weights = []
@@ -131,7 +137,7 @@ class Trees(CostModel):
             labels.append(np.log(group.latency_us / lowered.estimate_us()))
             speed = group.latency_us.min() / group.latency_us
             weights.append(BASE_WEIGHT + speed**FAST_POWER if group.ranked else np.ones_like(speed))
-        return lightgbm.Dataset(np.concatenate(features), np.concatenate(labels), weight=np.concatenate(weights))
+        return LabelledFeatures(groups, np.concatenate(features), np.concatenate(labels), np.concatenate(weights))
 
     def _log_correction(self, lowered: Lowered) -> np.ndarray:
         return np.asarray(self.booster.predict(lowered.features(self._feature_names)))

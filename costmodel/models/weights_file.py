@@ -10,6 +10,7 @@ from torch import Tensor
 from collectors.files import replacing
 from costmodel.models.ensemble import Ensemble
 from costmodel.models.errors import ModelError
+from costmodel.models.network import Network
 from costmodel.models.storage import DESCRIPTION_FILE, read_description
 
 WEIGHTS_FILE = "weights.safetensors"
@@ -17,15 +18,21 @@ SECTOR_WEIGHTS = 128  # in 512 bytes, the least that a disk or an interrupted co
 MOSES_NOTE = "Adapted by moses"
 
 
-def write_weights(folder: Path, network: Ensemble) -> str:
+def serialised(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    """The format takes no tensors that share memory, as tied weights do."""
+    copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    return safetensors.torch.save(copies, metadata)
+
+
+def write_weights(folder: Path, network: Network) -> str:
     """Returns the file's checksum."""
-    contents = safetensors.torch.save(network.state_dict())
+    contents = serialised(network.state_dict())
     with replacing(folder / WEIGHTS_FILE) as temporary:
         temporary.write_bytes(contents)
     return hashlib.sha256(contents).hexdigest()
 
 
-def read_weights(folder: Path, network: Ensemble, sha256: str | None) -> None:
+def read_weights(folder: Path, network: Network, sha256: str | None) -> None:
     """Loads the weights into the network. The first release stored no checksum, so its weights are inspected."""
     contents = (folder / WEIGHTS_FILE).read_bytes()
     if sha256 not in (None, hashlib.sha256(contents).hexdigest()):
@@ -34,7 +41,9 @@ def read_weights(folder: Path, network: Ensemble, sha256: str | None) -> None:
         network.load_state_dict(safetensors.torch.load(contents))
     except (safetensors.SafetensorError, RuntimeError) as error:
         raise ModelError(f"{WEIGHTS_FILE} is damaged, or of another model: {error}") from None
-    if sha256 is None and _looks_damaged(network, read_description(folder).provenance.note.startswith(MOSES_NOTE)):
+    if sha256 is not None or not isinstance(network, Ensemble):
+        return
+    if _looks_damaged(network, read_description(folder).provenance.note.startswith(MOSES_NOTE)):
         raise ModelError(f"{WEIGHTS_FILE} is damaged: it has zeros or NaNs where training leaves none")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from collectors.device import Device
 from costmodel.kernels.schedule import Schedule
-from costmodel.models.features import PlannedSchedules, plan_features
+from costmodel.models.features import PlannedSchedules, feature_table
 from costmodel.models.interface import require_latencies
 from costmodel.models.registry import ModelLike
 from costmodel.programs import catalog
@@ -71,7 +71,7 @@ class SearchConfig:
         candidates = runner.candidates(task)
         if not self.winograd and task.is_operator:
             candidates = catalog.without_winograd(candidates)
-        if self.workspace_bytes is not None and task.is_operator:
+        if self.workspace_bytes is not None and isinstance(task, Operator):
             candidates = _within_workspace(task, runner.device, candidates, self.workspace_bytes)
         if self.space == "constrained":
             candidates = constrained(task, runner.device, candidates).kept
@@ -148,7 +148,7 @@ class SearchConfig:
         if not _has_plans(task, candidates):
             predictions_us = [predicted_us, *_on_other_devices(predictor, candidates)]
             return KnobSearch(candidates, random, predictions_us=predictions_us)
-        return GuidedSearch(candidates, predicted_us, plan_features(task, device, candidates).to_numpy(), random)
+        return GuidedSearch(candidates, predicted_us, feature_table(task, device, candidates).to_numpy(), random)
 
     def _drafted(self, task: Task, device: Device, candidates: Sequence[Schedule]) -> Sequence[Schedule]:
         if self.draft is not None:

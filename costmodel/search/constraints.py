@@ -30,7 +30,7 @@ class ConstrainedSpace:
 
 def constrained(task: Task, device: Device, schedules: Sequence[Schedule]) -> ConstrainedSpace:
     """Keeps at most a twentieth of the schedules, and at least one. A rule that would drop all the rest is waived."""
-    if not task.is_operator:
+    if not isinstance(task, Operator):
         raise TaskError(f"the constraints read a plan, which {task.name} lacks; only our operators have one")
     facts = _fact_table(task, device, schedules)
     rules = backend_of(device).space_rules if task.is_gemm else (WAVE_FILL, ROOFLINE)

@@ -33,7 +33,7 @@ from costmodel.cli.main import main
 for name in {list(COMMANDS)}:
     sys.argv = ["costmodel", name, "--help"]
     main()
-of_modules = {{"compile_summary", "extract_tasks", "predict_latency"}}
+of_modules = {{"compile_summary", "extract_tasks", "predict_latency", "ModuleModel", "ProgramDataset", "GraphDataset"}}
 [getattr(costmodel, name) for name in set(costmodel.__all__) - of_modules]
 assert not {{"torch", "cupy"}} & set(sys.modules)
 """

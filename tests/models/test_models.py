@@ -10,8 +10,8 @@ import yaml
 import costmodel
 from costmodel.data.groups import Group, load_groups
 from costmodel.models.features import Lowered
+from costmodel.models.losses import latency_and_listwise_loss as loss
 from costmodel.models.metrics import Scored, summarise
-from costmodel.models.objective import loss
 from costmodel.models.registry import CLASSES, known_device, load_model, model_class
 from costmodel.models.structure import NESTS, READS, WRITES, edge_arrays, nodes
 from costmodel.programs import catalog

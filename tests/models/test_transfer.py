@@ -4,10 +4,10 @@ import torch
 
 import costmodel
 from costmodel.data.groups import load_groups
-from costmodel.models.ensemble import batch_of
 from costmodel.models.interface import Run, fit_model
 from costmodel.models.metrics import Scored, summarise
 from costmodel.models.muon import Muon
+from costmodel.models.network import batch_of
 from costmodel.models.registry import load_model, model_class
 from costmodel.models.transfer import Transfer
 from costmodel.sampling import first_to_measure

@@ -59,7 +59,7 @@ class CudaCaller:
                 buffers.insert(position, allocate())
             stream = memory.stream()
             if not self._needs:
-                scratch_addresses = []
+                scratch_addresses: Sequence[int] = []
             elif is_capturing(stream):
                 _scratch, scratch_addresses = self._graph_workspace(memory)
             else:

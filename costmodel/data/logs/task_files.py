@@ -58,7 +58,7 @@ class TaskFile:
             return True
         theirs = dict(other.timings)
         ratios = [latency / theirs[program] for program, latency in self.timings if program in theirs]
-        times_agree = not ratios or 1 / MAX_RUN_RATIO <= np.median(ratios) <= MAX_RUN_RATIO
+        times_agree = not ratios or 1 / MAX_RUN_RATIO <= float(np.median(ratios)) <= MAX_RUN_RATIO
         return self.knobs == other.knobs and times_agree
 
 

@@ -59,7 +59,7 @@ def _reorder_operands(graph: Graph) -> None:
             node = graph.writers()[original.output]  # redirecting an operand replaces the node
             if not order or buffer in graph.orders or buffer not in node.reads or graph.is_pinned(buffer, [node]):
                 continue
-            if node.kinds[0] == "pool" and buffer in kernel_outputs:
+            if original.kinds[0] == "pool" and buffer in kernel_outputs:
                 continue
             if (buffer, order) not in copies:
                 copies[buffer, order] = _insert_copy(graph, buffer, order, before=node)

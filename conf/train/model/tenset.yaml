@@ -1,0 +1,6 @@
+kind: tenset
+epochs: 16
+learning_rate: 0.01
+batch_size: 256
+loss: lambdarank
+width: 128
