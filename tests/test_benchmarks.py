@@ -9,8 +9,11 @@ from tests.support import ROOT
 FOLDER = ROOT / "benchmarks"
 OPTIONAL_PACKAGES = {"kernel_tuner_caches": "kernel_tuner", "meta_schedule": "tvm"}
 
+# Importing these changes PyTorch's settings, so test_differential.py runs them in a subprocess.
+APART = {"differential", "differential_cases"}
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.py")))
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in FOLDER.glob("*.py")} - APART))
 def test_a_benchmark_imports(name, monkeypatch):
     if name in OPTIONAL_PACKAGES:
         pytest.importorskip(OPTIONAL_PACKAGES[name])

@@ -1,6 +1,6 @@
-"""PyTorch's fused transformer layers as the operations in them, so that those can run on our kernels.
+"""Some of PyTorch's operators as the operations in them, so that they can be traced or run on our kernels.
 
-Each function has its ATen operator's arguments, and returns None for a case that it leaves whole.
+Each function has its operator's arguments, and returns None for a case that it leaves whole.
 """
 
 from collections.abc import Callable
@@ -84,6 +84,15 @@ def _self_attention(
     return functional.linear(attended, out_weight, out_bias)
 
 
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor | None:
+    """PyTorch's reads the lowest and highest class into Python, only to check them. `scatter` checks them too."""
+    if num_classes < 0:
+        return None
+    return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor.unsqueeze(-1), 1)
+
+
+# These would have been taken apart before the recorder saw them, so they are replaced in the FX graph.
+COMPOSITE_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {functional.one_hot: one_hot}
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._native_multi_head_attention.default: multi_head_attention,
     aten._transformer_encoder_layer_fwd.default: encoder_layer,

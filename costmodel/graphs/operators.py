@@ -72,7 +72,13 @@ def leaky_relu(x: Value, slope: Value | float = 0.01) -> Value:
 
 
 def gelu(builder: NodeBuilder, x: View, approximate: str = "none") -> Value:
-    return call("gelu_tanh" if approximate == "tanh" else "gelu", builder.broadcast(x))
+    value = builder.broadcast(x)
+    if approximate == "tanh":
+        return call("gelu_tanh", value)
+    if x.buffer.device.type != "cpu":
+        return call("gelu", value)
+    # There PyTorch gives NaN for an infinity. Our `gelu` alone gives 0 for minus infinity, which hides an overflow.
+    return call("add", call("gelu", value), call("mul", value, 0))
 
 
 def cat(builder: NodeBuilder, tensors: Sequence[View], axis: int = 0) -> Value:
@@ -88,7 +94,8 @@ def cat(builder: NodeBuilder, tensors: Sequence[View], axis: int = 0) -> Value:
         shifted = plain(indices[axis]).shifted(-start)
         values.append(builder.read(part, [*indices[:axis], shifted, *indices[axis + 1 :]]))
         start += part.shape[axis]
-    return reduce(lambda a, b: call("add", a, b), values)
+    # Subtracting a zero keeps -0.0, and adding one does not.
+    return call("neg", reduce(lambda a, b: call("sub", a, b), values[1:], call("neg", values[0])))
 
 
 def gemm(builder: NodeBuilder, x: View, w: View, bias: View | None = None) -> Value:
@@ -309,7 +316,7 @@ def attention(
     if causal:
         score = call("where", call("le", Position(plain(j)), Position(plain(i))), score, -math.inf)
     scores = builder.define(pair, score)
-    probabilities = builder.define(pair, _softmax(builder, pair, scores, -1, safe=attn_mask is not None, exp=QUICK_EXP))
+    probabilities = builder.define(pair, _softmax(builder, pair, scores, -1, safe=True, exp=QUICK_EXP))
     return Reduce("sum", (j,), call("mul", probabilities(pair), builder.read(v, [*batch, j, d])))
 
 

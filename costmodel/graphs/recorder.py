@@ -43,6 +43,7 @@ class Recorder(TorchDispatchMode):
         self._alive: list[torch.Tensor] = []  # so that no id is used twice
         self._storage_offsets: dict[Buffer, int] = {}
         self._known_scalars: set[Buffer] = set()
+        self._viewed: dict[Buffer, Buffer] = {}  # for each view that became a copy, the buffer that it is a view of
 
     @contextmanager
     def refusing(self) -> Iterator[None]:
@@ -68,6 +69,10 @@ class Recorder(TorchDispatchMode):
         if id(tensor) not in self._views:
             self.graph.constants[self._new_buffer(tensor, static=literal).buffer] = tensor
         return self._views[id(tensor)]
+
+    def memory_of(self, buffer: Buffer) -> Buffer:
+        """The buffer whose memory this one has in PyTorch."""
+        return self._viewed.get(buffer, buffer)
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
@@ -110,7 +115,9 @@ class Recorder(TorchDispatchMode):
                 written.append(None)
             else:  # a buffer has one dtype, so this view becomes a copy
                 call = _copying(function)
-                written.append(self._new_buffer(item, static))
+                copy = self._new_buffer(item, static)
+                self._viewed[copy.buffer] = self.memory_of(self.view(base).buffer)
+                written.append(copy)
         if pure and not any(written):
             return
         listed = tuple(list(argument) if isinstance(argument, tuple) else argument for argument in arguments)

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from costmodel.backends.registry import BACKENDS
+from costmodel.graphs.decompositions import COMPOSITE_DECOMPOSITIONS
 from costmodel.graphs.graph import Graph, LibraryNode, SameTensor, Weights
 from costmodel.graphs.recorder import CHANGES_INPUTS, Recorder, Untraceable
 
@@ -79,6 +80,9 @@ def _record_outputs(recorder: Recorder, inputs: list[Any], functional_outputs: l
     with recorder.refusing():
         if any(buffer in graph.constants and not buffer.static for buffer in graph.returned):
             raise Untraceable("it returns a tensor that is not among its inputs")
+        visible = graph.returned | set(graph.inputs.values())
+        if len(set(map(recorder.memory_of, visible))) < len(visible):
+            raise Untraceable("it returns a view, with another dtype, of an input or of another output")
 
 
 def main_device(graph: Graph) -> torch.device | None:
@@ -108,6 +112,10 @@ class _Interpreter(torch.fx.Interpreter):
         except Exception as error:
             self._error = self._error or error
             return None
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = COMPOSITE_DECOMPOSITIONS[target](*args, **kwargs) if target in COMPOSITE_DECOMPOSITIONS else None
+        return super().call_function(target, args, kwargs) if result is None else result
 
 
 @contextmanager

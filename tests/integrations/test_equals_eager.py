@@ -102,6 +102,27 @@ def test_a_logarithm_of_a_subnormal_result_is_finite(function):
     assert report().pytorch == ""
 
 
+def test_attention_gives_zeros_where_all_scores_overflow_without_a_mask():
+    q, k, v = torch.rand(3, 1, 2, 6, 8) + 2
+    overflowing = q.index_fill(2, torch.tensor([0]), -3e38)
+    check_calls(
+        lambda *arguments: functional.scaled_dot_product_attention(*arguments), [[q, k, v], [overflowing, k, v]]
+    )
+    assert report().flops_share == 1
+
+
+def test_concatenation_keeps_the_sign_of_zero():
+    check_calls(lambda x: 1 / torch.cat([x, x, x]), [[torch.ones(2)], [torch.tensor([-0.0, 0.0])]])
+    assert report().pytorch == ""
+
+
+def test_gelu_does_not_hide_an_overflow():
+    ours = compiled(lambda x: functional.gelu(x))
+    ours(torch.zeros(2))
+    assert not ours(torch.tensor([-torch.inf, torch.inf])).isfinite().any()
+    assert report().pytorch == ""
+
+
 @pytest.mark.parametrize("function", [lambda x: x.mean(), lambda x: x.view(-1, 4).sum(0)])
 def test_long_sums_do_not_drift(function):
     ours = compiled(function)
@@ -143,6 +164,8 @@ def test_without_winograd_a_nan_pixel_reaches_only_the_outputs_that_read_it(monk
         lambda x: (x.relu(), x.contiguous(), x.t(), x[1])[1:],
         lambda x: (y := x.relu(), y, y.view(-1)),
         lambda x: (x.relu(), x.relu(), x.clone()),
+        lambda x: (x.relu(), x.view(torch.int32)),
+        lambda x: (y := x.relu(), y.view(torch.int32)),
     ],
 )
 def test_every_call_aliases_and_changes_what_eager_does(function):
@@ -315,6 +338,7 @@ def test_function_transforms_inside_the_compiled_function(function):
         (nn.InstanceNorm1d(4, affine=True), [(2, 4, 8)]),
         (nn.Sequential(nn.Conv1d(4, 4, 3), nn.GroupNorm(2, 4)), [(2, 4, 8)]),
         (nn.RReLU(), [(4, 8)]),
+        (lambda x: x * functional.one_hot(x.argmax(-1), 8), [(4, 8)]),
         (lambda x: torch.fft.rfft(x).abs(), [(4, 8)]),
         (lambda x: x.view(torch.int32).bitwise_and(-256).view(torch.float32), [(4, 8)]),
     ],
