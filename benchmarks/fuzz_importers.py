@@ -1,6 +1,6 @@
 """Feeds the importers damaged and odd files. Each must give a sound dataset or a short message, within caps.
 
-Inputs are mutations of small logs, as bytes or as JSON, packed at random and then perhaps damaged again. An input
+Inputs are mutations of small logs, as bytes, JSON or cells, packed at random and then perhaps damaged again. An input
 that fails is saved in `--out`, and the exit status is then 1. A seed always gives the same inputs.
 """
 
@@ -30,8 +30,12 @@ from costmodel.data.logs.importer import import_logs
 from costmodel.data.summary import summarise
 from costmodel.data.t4_export import export_t4
 from costmodel.data.validation import validate
+from costmodel.kernels.library import LIBRARY_FAMILY
+from costmodel.models.analytic import Analytic
 
 SAMPLES = Path(__file__).parents[1] / "tests/data/released/logs"
+TABLES = Path(__file__).with_name("fuzz-samples")
+TABLE_SUFFIXES = (".csv", ".txt")
 ODD_VALUES = [
     *(None, True, 0, -1, 2**31, 2**63, 10**400, 1e-60, 1e39, 1e308, float("nan"), float("inf")),
     *("", " ", "1", "nan", "a\ud800", "\0", "显卡", "../x", "[", "[1e999]", "linear-8x8x8", "expr-1", "x" * 5000),
@@ -70,6 +74,18 @@ def mutated_json(data: bytes, rng: random.Random) -> bytes:
     return "\n".join(map(json.dumps, values)).encode()
 
 
+def mutated_table(data: bytes, rng: random.Random) -> bytes:
+    lines = data.splitlines()
+    position = rng.randrange(len(lines))
+    if lines[position].startswith(b"{"):
+        lines[position] = mutated_json(lines[position], rng)
+    else:
+        cells = lines[position].split(b",")
+        cells[rng.randrange(len(cells))] = str(rng.choice(ODD_VALUES)).encode(errors="replace")
+        lines[position] = b",".join(cells)
+    return b"\n".join(lines)
+
+
 def mutated_bytes(data: bytes, rng: random.Random) -> bytes:
     for _ in range(rng.randint(1, 3)):
         start = rng.randint(0, len(data))
@@ -98,7 +114,8 @@ def as_zip(data: bytes, name: str, method: int) -> bytes:
 def random_input(samples: list[Path], rng: random.Random) -> Input:
     sample = rng.choice(samples)
     name = sample.name
-    data = rng.choice([mutated_json, mutated_json, mutated_json, mutated_bytes])(sample.read_bytes(), rng)
+    mutated_content = mutated_table if sample.suffix in TABLE_SUFFIXES else mutated_json
+    data = rng.choice([mutated_content, mutated_content, mutated_content, mutated_bytes])(sample.read_bytes(), rng)
     for _ in range(rng.choice([0, 0, 0, 1, 1, 2, 3])):
         member = rng.choice([name, f"../{name}", f"/a/{name}", f"显卡/{name}", "..", "/"])
         method = rng.choice([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
@@ -134,11 +151,13 @@ def check(source: Path, scratch: Path) -> str:
         raise Failure(f"the dataset is unsound: {faults[0]}")
     if import_logs(source, dataset).rows_in_dataset != report.rows_in_dataset:
         raise Failure("importing again changed the number of rows")
-    costmodel.read(dataset)
+    records = costmodel.read(dataset)
     summarise(dataset).tables()
     export_t4(dataset, scratch / "t4")
-    if report.statuses["ok"]:
-        load_groups(dataset)
+    if (records["status"] == "ok").any() and not (records["family"] == LIBRARY_FAMILY).all():
+        for group in load_groups(dataset):
+            if not (Analytic().predict(group.task, group.device, group.schedules) > 0).all():
+                raise Failure("a plan's estimate is not a positive number")
     return "imported"
 
 
@@ -156,7 +175,8 @@ def main() -> None:
     parser.add_argument("samples", type=Path, nargs="*", help="small, whole, plain logs to mutate besides our own")
     add_fuzz_options(parser, out="runs/fuzz-importers")
     options = parser.parse_args()
-    samples = [*sorted(filter(Path.is_file, SAMPLES.rglob("*"))), *options.samples]
+    tables = sorted(path for path in TABLES.iterdir() if path.suffix in TABLE_SUFFIXES)
+    samples = [*sorted(filter(Path.is_file, SAMPLES.rglob("*"))), *tables, *options.samples]
     fuzz(options, partial(random_input, samples), check_in_new_folder)
 
 

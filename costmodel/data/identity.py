@@ -14,6 +14,9 @@ PADDED_CONVOLUTION = re.compile(r'(\["[^"]*conv.*), *("SAME"|"VALID"|\d+)\]')
 WORKLOAD = re.compile(r'\["(?P<numbering>workload|[0-9a-f]{8})-(?P<number>[^"]+)"(?P<arguments>,\[.*\])?\]')
 # AutoTVM's keyword arguments, which earlier releases left out of a task's name.
 KEYWORD_ARGUMENTS = re.compile(r",\{.*\}(?=\]$)")
+# An AutoHeuristic task is named by its operator and sizes, and then by its layout and dtypes.
+AUTOHEURISTIC_PREFIX = "inductor "
+VARIANT_SEPARATOR = "; "
 # `dataset export` adds the dtype and the cache mode to a task's name.
 EXPORT_SUFFIX = re.compile(r" (b?float\d+|unknown)( warm)?$")
 
@@ -25,6 +28,8 @@ def task_identity(task: str) -> str:
     has seen a task, use `twins`, which tells those apart and also knows the names of earlier imports.
     """
     task = EXPORT_SUFFIX.sub("", task)
+    if task.startswith(AUTOHEURISTIC_PREFIX):
+        return task.partition(VARIANT_SEPARATOR)[0]
     if workload := WORKLOAD.fullmatch(task):
         return f"workload{workload['arguments'] or ''}"
     if convolution := PADDED_CONVOLUTION.fullmatch(task):

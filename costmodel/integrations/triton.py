@@ -12,6 +12,7 @@ from triton.runtime.autotuner import Autotuner
 from costmodel.kernels.schedule import Schedule, as_knob
 from costmodel.search.arguments import whole_number
 from costmodel.search.foreign_configs import distinct_schedules
+from costmodel.search.gemm_prior import GemmPrior, device_for
 from costmodel.search.shapes import Problem, ShapeSearch
 
 __all__ = ["prune"]
@@ -87,12 +88,15 @@ class Pruner:
         tensors = list(_tensors(arguments.values()))
         gpu = next((torch.cuda.get_device_properties(tensor.device) for tensor in tensors if tensor.is_cuda), None)
         dtypes = [str(value.dtype) for value in arguments.values() if hasattr(value, "dtype")]
-        search = ShapeSearch([inspect.getsource(autotuner.base_fn), gpu.name if gpu else "host", dtypes])
+        gpu_name = gpu.name if gpu else "host"
+        units = gpu.multi_processor_count if gpu else 0
+        prior = GemmPrior(device=device_for(gpu_name, units), item_bytes=tensors[0].itemsize) if tensors else None
+        search = ShapeSearch([inspect.getsource(autotuner.base_fn), gpu_name, dtypes], prior)
         config_of = dict(zip(distinct_schedules("triton", map(_knobs, configs)), configs, strict=True))
         problem = Problem(
             sizes=_sizes(autotuner.keys, arguments),
             blocks={schedule: _grid_size(arguments | keywords, config) for schedule, config in config_of.items()},
-            units=gpu.multi_processor_count if gpu else 0,
+            units=units,
         )
         snapshot = Snapshot(tensors)
         self._timings = {}

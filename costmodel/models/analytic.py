@@ -15,7 +15,7 @@ from costmodel.models.storage import State
 from costmodel.programs.catalog import VERSIONS
 from costmodel.tasks.operators import Task
 
-REPLAYED_FAMILIES = ("ansor", "metaschedule")  # TVM's programs, whose steps are replayed into a plan
+FOREIGN_FAMILIES = ("ansor", "metaschedule", "triton_gemm")  # other tools' programs that are given a plan
 
 
 class Analytic(CostModel):
@@ -24,7 +24,7 @@ class Analytic(CostModel):
     kind = "analytic"
     provenance = Provenance(
         id="analytic",
-        families=sorted([*VERSIONS, *REPLAYED_FAMILIES]),
+        families=sorted([*VERSIONS, *FOREIGN_FAMILIES]),
         note="The analytic model learns nothing.",
     )
 

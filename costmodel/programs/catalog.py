@@ -10,6 +10,7 @@ from collectors.check_data import CheckData
 from collectors.device import Device
 from collectors.program import Program
 from collectors.records import ProgramId
+from costmodel.backends.cuda import triton_gemm
 from costmodel.backends.registry import FAMILIES, backend_of
 from costmodel.kernels.parameters import Parameter
 from costmodel.kernels.plan import Plan, knob_plan
@@ -20,7 +21,7 @@ from costmodel.programs.operator_programs import OperatorPrograms
 from costmodel.programs.tvm_replay.planning import trace_plan
 from costmodel.programs.versions import CHAIN_VERSION
 from costmodel.tasks.errors import TaskError
-from costmodel.tasks.operators import Operator, Task
+from costmodel.tasks.operators import Operator, RecordedTask, Task
 
 # The version of each family. That of one program may be higher, and `program_id` gives it.
 VERSIONS = {name: family.version for name, family in FAMILIES.items()} | {chain.NAME: CHAIN_VERSION}
@@ -133,5 +134,20 @@ def plans(task: Task, schedules: Sequence[Schedule], device: Device) -> Iterator
         elif isinstance(task, Operator) and family in VERSIONS:
             for planned_family, members, plan in OperatorPrograms(task).plans(first, knobs, device):
                 yield planned_family, positions[members], plan
+        elif product := _triton_product(task, first, device):
+            yield family, positions, product.plan(knobs, device)
         else:
             yield learned_family(task, family), positions, knob_plan(knobs)
+
+
+def has_plan(task: Task, schedule: Schedule, device: Device) -> bool:
+    """Our operators, TVM's traces and Triton's GEMMs have plans. Of other programs only the knobs are known."""
+    return task.is_operator or bool(schedule.skeleton or _triton_product(task, schedule, device))
+
+
+def _triton_product(task: Task, schedule: Schedule, device: Device) -> triton_gemm.TritonGemm | None:
+    is_config = schedule.family == triton_gemm.FAMILY and triton_gemm.is_plannable(schedule)
+    is_choice = is_config or schedule.family == triton_gemm.OTHER_CHOICES
+    if is_choice and isinstance(task, RecordedTask) and device.kind == "cuda" and device.units:
+        return triton_gemm.TritonGemm.of_sizes(dict(task.sizes))
+    return None

@@ -145,7 +145,7 @@ class SearchConfig:
         predicted_us = predictor.predict(candidates)
         if self.search == "ranked":
             return RankedSearch(candidates, predicted_us, random)
-        if not _has_plans(task, candidates):
+        if not catalog.has_plan(task, candidates[0], device):
             predictions_us = [predicted_us, *_on_other_devices(predictor, candidates)]
             return KnobSearch(candidates, random, predictions_us=predictions_us)
         return GuidedSearch(candidates, predicted_us, feature_table(task, device, candidates).to_numpy(), random)
@@ -165,14 +165,9 @@ def _within_workspace(task: Operator, device: Device, candidates: Sequence[Sched
     return [schedule for schedule, need in zip(candidates, needs, strict=True) if need <= limit]
 
 
-def _has_plans(task: Task, candidates: Sequence[Schedule]) -> bool:
-    """Our operators and TVM's traces have plans. Of other programs only the knobs are known."""
-    return task.is_operator or bool(candidates[0].skeleton)
-
-
 def _can_predict(predictor: Predictor, candidates: Sequence[Schedule]) -> bool:
     """The analytic estimate knows nothing of a program that has no plan."""
-    return predictor.model != ANALYTIC or _has_plans(predictor.task, candidates)
+    return predictor.model != ANALYTIC or catalog.has_plan(predictor.task, candidates[0], predictor.device)
 
 
 def _on_other_devices(predictor: Predictor, candidates: Sequence[Schedule]) -> list[np.ndarray]:

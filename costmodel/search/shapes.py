@@ -1,7 +1,7 @@
 """Searches another tool's kernel at one shape, led by its timings at the shapes that it was tuned for before."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,9 @@ from costmodel.search.strategies.knobs import KnobSearch, RelatedTimings
 from costmodel.tasks.operators import RecordedTask
 
 MAX_FIRST_ATTEMPTS = 32  # however small the budget, how many programs may fail before one works
+
+# Predicts the times of some schedules at these sizes, or gives None if it cannot.
+Prior = Callable[[Mapping[str, Knob], Sequence[Schedule]], np.ndarray | None]
 
 
 @dataclass(frozen=True)
@@ -59,23 +62,26 @@ class Problem:
 class ShapeSearch:
     """Tunes one kernel, which `kernel` identifies in the tuning database, for one shape after another."""
 
-    def __init__(self, kernel: Key) -> None:
+    def __init__(self, kernel: Key, prior: Prior | None = None) -> None:
         self._kernel = kernel
+        self._prior = prior
         self._database = TuningDatabase()
 
     def search(
         self, problem: Problem, trials: int, measure: Callable[[Schedule], float | None], random: np.random.Generator
     ) -> list[Schedule]:
-        """Measures schedules one by one, starting with the nearest shape's winner, and returns them in that order."""
+        """Measures schedules one by one, and returns them in that order.
+
+        If the prior cannot predict them, it starts with the nearest shape's winner.
+        """
         records = self._database.find_shapes(self._kernel)
         records.sort(key=lambda record: problem.distance(Problem.of(record)))
-        related = [
-            RelatedTimings(list(record.blocks), record.latencies_us, Problem.of(record).hints()) for record in records
-        ]
-        nearest_winner = _winner(records[0]) if records else None
+        predictions_us = self._predictions_us(problem)
+        related = (self._related_timings(record, bool(predictions_us)) for record in records)
+        nearest_winner = _winner(records[0]) if records and not predictions_us else None
         search = TaskSearch(
             RecordedTask(label="kernel"),
-            KnobSearch(list(problem.blocks), random, problem.hints(), related),
+            KnobSearch(list(problem.blocks), random, problem.hints(), related, predictions_us),
             first_pick=nearest_winner if nearest_winner in problem.blocks else None,
             batch_size=lambda _: 1,
             max_first_attempts=MAX_FIRST_ATTEMPTS,
@@ -87,6 +93,15 @@ class ShapeSearch:
         if any(latencies_us):
             self._database.add_shape(self._kernel, ShapeRecord(problem.sizes, problem.units, blocks, latencies_us))
         return list(blocks)
+
+    def _predictions_us(self, problem: Problem) -> list[np.ndarray]:
+        predicted_us = self._prior(problem.sizes, list(problem.blocks)) if self._prior else None
+        return [] if predicted_us is None else [predicted_us]
+
+    def _related_timings(self, record: ShapeRecord, with_predictions: bool) -> RelatedTimings:
+        problem = Problem.of(record)
+        predictions_us = self._predictions_us(problem) if with_predictions else []
+        return RelatedTimings(list(record.blocks), record.latencies_us, problem.hints(), predictions_us)
 
 
 def _winner(record: ShapeRecord) -> Schedule:

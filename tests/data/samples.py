@@ -25,6 +25,21 @@ def meta_schedule(workload=0, costs=(1e-6, 2e-6, 6e-6), size=16):
     return json.dumps([workload, [trace, costs, target, [["TENSOR", "float32", [size, 4]]]]])
 
 
+def triton_choice(bm=128, bn=64, bk=32, stages=3, warps=4):
+    return f"type=triton_BLOCK-M={bm}_BLOCK-K={bk}_BLOCK-N={bn}_numstages={stages}_numwarps={warps}"
+
+
+def autoheuristic(timings=(("extern_mm", 0.5),), m=512, stride=1024, dtype="float16", capability=(8, 0)):
+    metadata = {
+        "device_capa": capability,
+        "name": "mm",
+        "numerical_features": ["m", "k", "n", "mat1_stride_0"],
+        "categorical_features": ["mat1_dtype", "mat1_iscontig"],
+    }
+    rows = [f"{m},1024,2048,torch.{dtype},{stride},True,{choice},{time_ms}" for choice, time_ms in timings]
+    return "\n".join([json.dumps(metadata), "m,k,n,mat1_dtype,mat1_stride_0,mat1_iscontig,choice,feedback", *rows])
+
+
 def cache(*entries, **header):
     header = {"device_name": "Some GPU", "kernel_name": "add", "problem_size": 99, "tune_params_keys": ["b"], **header}
     return json.dumps({**header, "cache": {str(b): {"b": b, **entry} for b, entry in enumerate(entries)}}, indent=1)

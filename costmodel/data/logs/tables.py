@@ -24,9 +24,14 @@ class Header:
     names: list[str]
 
 
+def opening_text(file: LogFile) -> str:
+    """Returns the part of a file that holds its title and its header. It does not read the stream."""
+    return file.head[:HEADER_BYTES].decode(_encoding(file), errors="replace")
+
+
 def find_header(file: LogFile, required: Collection[str]) -> Header | None:
     """Returns the first line that names all these columns, if it is near the top. It does not read the stream."""
-    lines = file.head[:HEADER_BYTES].decode(_encoding(file), errors="replace").splitlines()
+    lines = opening_text(file).splitlines()
     for number, line in enumerate(lines[: MAX_TITLE_LINES + 1], 1):
         for separator in SEPARATORS:
             names = [name.strip().strip('"').strip().lower() for name in line.split(separator)]

@@ -1,6 +1,6 @@
 """Bayesian optimisation among programs of which only the knobs are known, as other tuners' are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,6 +26,7 @@ class RelatedTimings:
     schedules: Sequence[Schedule]
     latencies_us: Latencies
     hints: Hints = field(default_factory=dict)
+    predictions_us: Sequence[np.ndarray] = ()  # as many as the search itself has
 
 
 class KnobSearch(ListedSearch):
@@ -43,26 +44,28 @@ class KnobSearch(ListedSearch):
         candidates: Sequence[Schedule],
         random: np.random.Generator,
         hints: Hints | None = None,
-        related: Sequence[RelatedTimings] = (),
+        related: Iterable[RelatedTimings] = (),
         predictions_us: Sequence[np.ndarray] = (),
     ) -> None:
         super().__init__(candidates, random)
-        # A row for each candidate, and a column for each prediction.
-        self._predicted = np.array([_scores(times_us) for times_us in predictions_us]).reshape(-1, len(candidates)).T
-        hints = dict(hints or {})
-        hints |= {f"prediction{index}": column for index, column in enumerate(self._predicted.T)}
+        self._predicted = _predicted_scores(predictions_us, len(candidates))
+        hints = _with_predictions(hints or {}, self._predicted)
 
         # The features have a row for each candidate, and then for each related timing.
-        related = _first_few(related)
         schedules = list(candidates)
         problem_numbers = [0] * len(candidates)
-        self._related_scores = np.empty(0)
-        for number, other in enumerate(related, 1):
+        self._related_errors = np.empty(0)  # their scores, less what was predicted
+        for number, other in enumerate(_first_few(related), 1):
             schedules += other.schedules
             problem_numbers += [number] * len(other.schedules)
-            self._related_scores = np.append(self._related_scores, _scores(np.array(other.latencies_us, float)))
+            predicted = _predicted_scores(other.predictions_us, len(other.schedules))
+            expected = predicted.mean(1) if predicted.size else 0
+            self._related_errors = np.append(
+                self._related_errors, _scores(np.array(other.latencies_us, float)) - expected
+            )
+            other_hints = _with_predictions(other.hints, predicted)
             missing = np.zeros(len(other.schedules))
-            hints = {name: np.append(values, other.hints.get(name, missing)) for name, values in hints.items()}
+            hints = {name: np.append(values, other_hints.get(name, missing)) for name, values in hints.items()}
         groups = feature_groups(schedules, hints)
         self._features = np.column_stack([problem_numbers, *(group.columns for group in groups)])
         self._process = RelevanceProcess(
@@ -72,7 +75,7 @@ class KnobSearch(ListedSearch):
 
     @property
     def _observation_count(self) -> int:
-        return len(self._measured_us) + len(self._related_scores)
+        return len(self._measured_us) + len(self._related_errors)
 
     def _choose(self, untried: np.ndarray, count: int) -> np.ndarray:
         if self._predicted.size:
@@ -104,7 +107,7 @@ class KnobSearch(ListedSearch):
         scores = _scores(latencies_us)
         expected = self._blended_prediction(tried, scores)
         rows = np.concatenate([tried, np.arange(len(self._candidates), len(self._features))])
-        values = np.concatenate([scores - expected[tried], self._related_scores])
+        values = np.concatenate([scores - expected[tried], self._related_errors])
         posterior = self._process.posterior(self._features[rows], values, self._features[pool], self._observation_count)
         posterior.mean += expected[pool]
         return posterior
@@ -114,19 +117,30 @@ class KnobSearch(ListedSearch):
         count = self._predicted.shape[1]
         if not count:
             return np.zeros(len(self._candidates))
+        if not len(tried):
+            return self._predicted.mean(1)
         centred = self._predicted[tried] - self._predicted[tried].mean(0)
         gram = centred.T @ centred + PREDICTION_RIDGE * np.eye(count)
         shares = np.linalg.solve(gram, centred.T @ scores + PREDICTION_RIDGE / count)
         return self._predicted @ shares.clip(0)
 
 
-def _first_few(related: Sequence[RelatedTimings]) -> list[RelatedTimings]:
+def _first_few(related: Iterable[RelatedTimings]) -> list[RelatedTimings]:
     taken: list[RelatedTimings] = []
     for other in related:
         if sum(len(earlier.schedules) for earlier in taken) >= MAX_OBSERVATIONS:
             break
         taken.append(other)
     return taken
+
+
+def _predicted_scores(predictions_us: Sequence[np.ndarray], count: int) -> np.ndarray:
+    """A row for each of so many programs, and a column for each prediction."""
+    return np.array([_scores(times_us) for times_us in predictions_us]).reshape(-1, count).T
+
+
+def _with_predictions(hints: Hints, predicted: np.ndarray) -> Hints:
+    return {**hints, **{f"prediction{index}": column for index, column in enumerate(predicted.T)}}
 
 
 def _scores(latencies_us: np.ndarray) -> np.ndarray:

@@ -1,0 +1,147 @@
+"""Picks among the Triton configs of Inductor's GEMM, replayed from AutoHeuristic's logs of an A100 and an H100."""
+
+import argparse
+import os
+import re
+import tempfile
+import uuid
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from costmodel.backends.cuda.triton_gemm import FAMILY, TritonGemm
+from costmodel.cli.display import progress_bars, show_table
+from costmodel.data.groups import Group, load_groups
+from costmodel.data.logs.importer import import_logs
+from costmodel.kernels.plan import ceil_div
+from costmodel.models.interface import Run, fit_model
+from costmodel.models.metrics import Scored
+from costmodel.models.registry import model_class
+from costmodel.search.gemm_prior import GemmPrior
+from costmodel.search.shapes import Problem, ShapeSearch
+
+GEMM_LOG = re.compile(r".*_mm\.txt(\.xz)?")
+TEST_MODULUS = 4
+TOP_KS = (1, 3)
+ALL_ROWS = 10**8
+
+Scores = Iterator[tuple[str, Group, list[float]]]  # a picker's name, a task, and its score for each of TOP_KS
+
+
+def product_of(group: Group) -> TritonGemm:
+    return TritonGemm.of_sizes(dict(group.task.sizes))
+
+
+def is_test(group: Group, remainder: int = 0) -> bool:
+    product = product_of(group)
+    return zlib.crc32(f"{product.m}x{product.n}x{product.k}".encode()) % TEST_MODULUS == remainder
+
+
+def triton_groups(dataset: Path) -> list[Group]:
+    """Each task's Triton configs, without the library's call."""
+    groups = load_groups(dataset, max_rows=ALL_ROWS)
+    kept = (group.only(np.flatnonzero([each.family == FAMILY for each in group.schedules])) for group in groups)
+    return [group for group in kept if group.schedules]
+
+
+def prior_of(group: Group, model: str | None = None) -> GemmPrior:
+    product = product_of(group)
+    return GemmPrior(device=group.device, item_bytes=product.item_bytes, tensor_cores=product.tensor_cores, model=model)
+
+
+def ranked_by(name: str, costs: Callable[[Group], np.ndarray], test: list[Group]) -> Scores:
+    for group in test:
+        scored = Scored(group, costs(group))
+        yield name, group, [group.latency_us.min() / scored.picked_us(k) for k in TOP_KS]
+
+
+def baselines(training: list[Group], test: list[Group]) -> Scores:
+    for group in test:
+        negated_speeds = replace(group, latency_us=-group.latency_us.min() / group.latency_us)
+        yield "A random pick", group, [-Scored(negated_speeds, group.latency_us).random_us(k) for k in TOP_KS]
+    speed_sums = defaultdict(float)
+    for group in training:
+        for config, speed in zip(group.schedules, group.latency_us.min() / group.latency_us, strict=True):
+            speed_sums[group.device.name, config] += speed
+
+    def costs(group: Group) -> np.ndarray:
+        return -np.array([speed_sums[group.device.name, config] for config in group.schedules])
+
+    yield from ranked_by("The best configs of the training shapes", costs, test)
+
+
+def priors(test: list[Group]) -> Scores:
+    def costs(model: str | None, group: Group) -> np.ndarray:
+        return prior_of(group, model)(dict(group.task.sizes), group.schedules)
+
+    yield from ranked_by("The prior, with the analytic model", partial(costs, "analytic"), test)
+    yield from ranked_by("The prior", partial(costs, None), test)
+
+
+def pruner(test: list[Group], shapes: int) -> Scores:
+    """The search of `prune(keep=3)`, on a stream of shapes. As there, each dtype is another kernel."""
+    shuffled = [test[position] for position in np.random.default_rng(0).permutation(len(test))]
+    for name, has_prior in (("The pruner on a stream, without the prior", False), ("The same, with it", True)):
+        run = uuid.uuid4().hex
+        for device in sorted({group.device.name for group in test}):
+            for group in [group for group in shuffled if group.device.name == device][:shapes]:
+                product = product_of(group)
+                times_us = dict(zip(group.schedules, map(float, group.latency_us), strict=True))
+                blocks = {each: ceil_div(product.m, each["bm"]) * ceil_div(product.n, each["bn"]) for each in times_us}
+                problem = Problem({"M": product.m, "N": product.n, "K": product.k}, blocks, group.device.units)
+                kernel = [run, device, group.task.dtype, product.tensor_cores]
+                search = ShapeSearch(kernel, prior_of(group) if has_prior else None)
+                tried = search.search(problem, max(TOP_KS), times_us.get, np.random.default_rng(0))
+                yield name, group, [group.latency_us.min() / min(map(times_us.get, tried[:k])) for k in TOP_KS]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("logs", type=Path, help="the folder of a100_mm.txt and the others")
+    parser.add_argument("--dataset", type=Path, default=Path("runs/autoheuristic"), help="made if it is missing")
+    parser.add_argument("--models", nargs="*", default=["trees", "mlp"], help="to train on the training shapes")
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--stream", type=int, default=60, help="the shapes of each GPU that the pruner meets")
+    parser.add_argument("--validate", action="store_true", help="score a third of the training shapes, not the test")
+    options = parser.parse_args()
+    rows = []
+    with tempfile.TemporaryDirectory() as cache, progress_bars() as progress:
+        os.environ["COSTMODEL_CACHE"] = cache
+        if not options.dataset.exists():
+            for log in sorted(path for path in options.logs.iterdir() if GEMM_LOG.fullmatch(path.name)):
+                import_logs(log, options.dataset, progress=progress)
+        groups = triton_groups(options.dataset)
+        training = [group for group in groups if not is_test(group)]
+        test = [group for group in groups if is_test(group)]
+        if options.validate:
+            test = [group for group in training if is_test(group, remainder=1)]
+            training = [group for group in training if not is_test(group, remainder=1)]
+
+        def add(scores: Scores) -> None:
+            for done, (name, group, values) in enumerate(scores, 1):
+                rows.extend(
+                    (name, f"{group.device.name} top-{k}", each) for k, each in zip(TOP_KS, values, strict=True)
+                )
+                progress("Tasks scored", done, 0)
+
+        add(baselines(training, test))
+        add(priors(test))
+        add(pruner(test, options.stream))
+        for kind in options.models:
+            for seed in range(options.seeds):
+                model = fit_model(model_class(kind)(), training, Run(seed, progress))
+                predict = partial(lambda model, group: model.predict(group.task, group.device, group.schedules), model)
+                add(ranked_by(f"{kind}, trained on both GPUs", predict, test))
+    table = pd.DataFrame(rows, columns=["picker", "score", "value"])
+    means = table.pivot_table("value", "picker", "score", sort=False)
+    show_table(means.reset_index(), f"Replayed: {len(test):,} tasks; best time over the best of k picks")
+
+
+if __name__ == "__main__":
+    main()
