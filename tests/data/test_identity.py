@@ -32,5 +32,6 @@ def test_twins_are_found_whichever_name_was_trained_on(first, second, expected):
 
 def test_a_workload_is_on_one_side_of_a_split_under_its_old_and_new_names():
     old, new, other = workload("0a1b2c3d-0"), workload("workload-991"), workload("workload-5", 32)
-    assert split_tasks(pd.DataFrame({"task": [old, new, other], "network": None}), [new]).train == (other,)
+    index = pd.DataFrame({"task": [old, new, other], "network": None, "device": "a100", "rows": 1})
+    assert split_tasks(index, [new]).train == (other,)
     assert task_identity(old) == task_identity(new) != task_identity(other)

@@ -12,7 +12,7 @@ from costmodel.data.groups import Group, load_groups
 from costmodel.models.features import Lowered
 from costmodel.models.losses import latency_and_listwise_loss as loss
 from costmodel.models.metrics import Scored, summarise
-from costmodel.models.registry import CLASSES, known_device, load_model, model_class
+from costmodel.models.registry import known_device, load_model, model_class
 from costmodel.models.structure import NESTS, READS, WRITES, edge_arrays, nodes
 from costmodel.programs import catalog
 from costmodel.shipped import shipped
@@ -20,6 +20,7 @@ from tests.command_line import succeed
 from tests.support import H100, ROOT
 
 LEARNED = {"trees": {"trees": 60}, "mlp": {"epochs": 5}, "transformer": {"epochs": 5}, "gnn": {"epochs": 5}}
+SHIPPED = ["analytic", *LEARNED]
 
 
 def scores(model, groups):
@@ -52,7 +53,7 @@ def test_training_repeats_from_its_seed(kind, groups):
     assert "no validation tasks" in model.provenance.note
 
 
-@pytest.mark.parametrize("kind", CLASSES)
+@pytest.mark.parametrize("kind", SHIPPED)
 @pytest.mark.parametrize("dataset", ["h100", "cpu"])
 def test_a_shipped_model_ranks_its_records_whatever_the_order(kind, dataset):
     some = load_groups(dataset, max_rows=8000)[::8]
@@ -63,7 +64,7 @@ def test_a_shipped_model_ranks_its_records_whatever_the_order(kind, dataset):
     np.testing.assert_allclose(alone, together[::-7], rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", CLASSES)
+@pytest.mark.parametrize("kind", SHIPPED)
 @pytest.mark.parametrize("name", ["linear-1x128x1", "linear-65536x65536x65536", "conv2d-b1-1x1x8-o2-f1s1"])
 def test_predictions_stay_finite_far_from_the_data(kind, name, cpu):
     for device in (H100, cpu.device):
