@@ -8,7 +8,7 @@ TORCH_INDEX := $(if $(filter cuda12,$(CUDA_EXTRA)),--extra-index-url https://dow
 EXTRAS := dev,$(CUDA_EXTRA)
 INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: install test lint demo gpu-report
+.PHONY: install test lint demo gpu-report library-model
 
 install: $(INSTALLED)
 
@@ -31,6 +31,12 @@ demo: $(INSTALLED)
 # It installs nothing, so that it needs no network. STAGES="vendor host" runs only those.
 gpu-report:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_report.py $(STAGES)
+
+# Rebuilds the shipped model of library kernels. TABLES is a folder with NeuSight's and aiconfigurator's tables.
+library-model: $(INSTALLED)
+	$(BIN)/costmodel import source=$(TABLES) out=runs/library-tables
+	$(BIN)/costmodel train runtime=pytorch dataset=runs/library-tables out=datasets/models/library \
+		model.epochs=5 model.layers=1 model.batch_size=512
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -4,6 +4,7 @@ out: runs/leaderboard  # finished results are kept here and reused; delete it af
 page: null  # the Markdown file to write; by default leaderboard.md in out
 seeds: 3
 roller: null  # Roller's Ansor logs of the V100; without them that board is left out
+kernels: null  # a dataset of NeuSight's and aiconfigurator's tables; without it their boards are left out
 only: null  # the boards to run, such as [h100,cpu]; by default all
 models:  # add yours with +models.NAME._target_=package.Class, and drop one with ~models.NAME
   analytic: {kind: analytic}
@@ -24,3 +25,24 @@ boards:  # add yours with +boards.NAME.dataset=DIR
     folds: 4
     fewest_programs: 200
     epochs: 6  # of our neural models
+  kernels:
+    runtime: pytorch
+    dataset: ${kernels}
+    seed: 0
+    max_kernels: 20000  # of each family, dtype and source
+    general:  # the settings of models for a GPU that is left out
+      trees: {trees: 150}
+      mlp: {epochs: 1, width: 48, depth: 2}
+      transformer: {epochs: 1, width: 48, depth: 2, layers: 1}
+      gnn: {epochs: 1, width: 48, depth: 2, layers: 1}
+    specific:  # and for a known GPU
+      trees: {trees: 600, leaves: 127, learning_rate: 0.12}
+      mlp: {epochs: 8, batch_size: 512}
+      transformer: {epochs: 8, batch_size: 512, layers: 1}
+      gnn: {epochs: 8, batch_size: 512, layers: 1}
+    adapted: transformer  # the model that is given 100 timings of the GPU
+    adaptations:  # each takes the settings of `costmodel transfer`
+      finetune: {method: finetune}
+      moses: {method: moses}
+      joint: {method: joint}
+      finetune on chosen kernels: {method: finetune, chosen: true}

@@ -10,6 +10,6 @@ max_rows: 1000000  # a larger dataset is sampled, which bounds memory
 seed: 0
 tensorboard: false  # also write the curves for TensorBoard, which needs the tensorboard extra
 runtime: costmodel  # or pytorch, to train the model of library kernels; test= then names GPUs to keep out
-general: {kind: mlp, epochs: 2, width: 48, depth: 2}  # pytorch: the model for GPUs that the dataset lacks
-max_kernels: 20000  # pytorch: of each family, dtype and source
+general: {kind: transformer, epochs: 1, width: 48, depth: 2, layers: 1}  # pytorch: the model for GPUs without timings
+max_kernels: 10000  # pytorch: of each family, dtype and source
 device: null  # pytorch: the YAML file of a GPU in the dataset that the catalogue lacks

@@ -12,6 +12,7 @@ from collectors.errors import UserError
 from collectors.files import locked, write_text
 from collectors.progress import Progress
 from costmodel.cli.display import progress_bars, show_table
+from costmodel.cli.kernel_boards import kernel_tables
 from costmodel.cli.model_settings import new_model
 from costmodel.cli.options import Options, as_list, whole
 from costmodel.data.logs.importer import import_logs
@@ -52,14 +53,25 @@ def run(options: Options) -> None:
             warnings.warn(f"the {name} board has no data, and is left out", stacklevel=1)
             continue
         with progress_bars() as progress:
-            board = _open_board(config, options, out / "data" / name, progress)
-            scores = _scores(board, _models_of(config, options), seeds, out / "scores", progress)
-        table = _table(scores)
-        title = f"{config.get('title', name)}: {scores['tasks'][0]} tasks, {scores['programs'][0]:,} programs"
-        show_table(table, title)
-        page += f"\n## {_escaped(title)}\n\n{_markdown(table)}"
+            tables = _tables(name, config, options, out, seeds, progress)
+        for title, table in tables.items():
+            show_table(table, title)
+            page += f"\n## {_escaped(title)}\n\n{_markdown(table)}"
     write_text(page_path, page)
     print(f"Wrote {page_path}")
+
+
+def _tables(
+    name: str, config: Config, options: Options, out: Path, seeds: int, progress: Progress
+) -> dict[str, pd.DataFrame]:
+    """A board's tables, by their titles."""
+    models = _models_of(config, options)
+    if config.get("runtime") == "pytorch":
+        return kernel_tables(options.located(config["dataset"]), config, models, out / "scores", progress)
+    board = _open_board(config, options, out / "data" / name, progress)
+    scores = _scores(board, models, seeds, out / "scores", progress)
+    title = f"{config.get('title', name)}: {scores['tasks'][0]} tasks, {scores['programs'][0]:,} programs"
+    return {title: _table(scores)}
 
 
 def _chosen_boards(options: Options) -> dict[str, Config]:

@@ -57,9 +57,13 @@ class Gpu:
         return int(self.memory_gb * GIB)
 
     @property
+    def has_inline_ecc(self) -> bool:
+        return self.name in INLINE_ECC_GPUS
+
+    @property
     def free_memory_bytes(self) -> int:
         """What a program's tensors can have."""
-        ecc_bytes = self.memory_bytes // 16 if self.name in INLINE_ECC_GPUS else 0
+        ecc_bytes = self.memory_bytes // 16 if self.has_inline_ecc else 0
         return max(0, self.memory_bytes - ecc_bytes - RESERVED_BYTES)
 
     def peak_tflops(self, dtype: str) -> float:

@@ -194,8 +194,9 @@ class Attention(LibraryKernel):
     key_heads: int = 0  # fewer than `heads` if they share keys and values; 0 means as many
     window: int = 0  # the most keys that a query sees; 0 means all
     float8_cache: bool = False
+    updates_cache: bool = False  # whether the call first stores the new keys and values, as an inference server's does
 
-    option_names = ("key_heads", "window", "float8_cache")
+    option_names = ("key_heads", "window", "float8_cache", "updates_cache")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -91,8 +91,8 @@ def _pooling(kernel: Pooling, random: Random) -> TorchCall:
 
 @_call.register
 def _attention(kernel: Attention, random: Random) -> TorchCall:
-    if kernel.window or kernel.float8_cache:
-        raise TaskError(f"{kernel.name}: PyTorch's attention has no window and no float8 cache")
+    if kernel.window or kernel.float8_cache or kernel.updates_cache:
+        raise TaskError(f"{kernel.name}: PyTorch's attention has no window, and keeps no cache")
     query = random(kernel.batch, kernel.heads, kernel.queries, kernel.depth)
     key = random(kernel.batch, kernel.key_heads or kernel.heads, kernel.keys, kernel.depth)
     options = {"is_causal": kernel.causal, "enable_gqa": bool(kernel.key_heads)}

@@ -11,7 +11,9 @@ import pytest
 import costmodel
 from collectors.records import measured_columns
 from costmodel.cli.main import COMMANDS
+from costmodel.models.library.model import GENERAL_SHARE
 from tests.command_line import run_command
+from tests.models.library_timings import GEMMS, slowdown, write_table
 from tests.support import H100, ROOT, row, store
 
 
@@ -95,6 +97,31 @@ def test_a_users_model_is_trained_scored_and_joins_the_leaderboard(run, tmp_path
     written = [path.stat().st_mtime_ns for path in kept]
     assert run("leaderboard", *board, *models, "+models.trees.trees=3")[0] == 0
     assert [path.stat().st_mtime_ns for path in kept] == written
+
+
+def test_the_model_of_library_kernels_is_trained_adapted_and_scored(run, tmp_path):
+    write_table(tmp_path / "tables.csv", {"a100": 2, "l40s": 2, "h100": 2})
+    assert run("import", "source=tables.csv", "out=tables")[0] == 0
+    small = ["model=mlp", "model.epochs=1", "model.width=8", "general.epochs=1", "general.width=8"]
+    assert run("train", "runtime=pytorch", "dataset=tables", "test=h100", *small, "out=base")[0] == 0
+    assert {each["gpu"] for each in read_json(tmp_path / "base/library.json")["learned"]} == {"a100-80gb-sxm", "l40s"}
+    assert slowdown(tmp_path / "base", "h100") == pytest.approx(2**GENERAL_SHARE, rel=0.1)
+
+    write_table(tmp_path / "mine.csv", {"rtx-4090": 3}, GEMMS[::3], device="Prototype")
+    (tmp_path / "gpu.yaml").write_text("name: prototype\nlike: rtx-4090\n")
+    assert run("import", "source=mine.csv", "out=mine")[0] == 0
+    adapt = ["transfer", "runtime=pytorch", "model=base", "dataset=mine", "steps=20", "out=adapted"]
+    status, printed = run(*adapt)
+    assert status == 2 and "device=FILE" in printed
+    assert run(*adapt, "device=gpu.yaml")[0] == 0
+    assert slowdown(tmp_path / "adapted", tmp_path / "gpu.yaml") == pytest.approx(3, rel=0.1)
+
+    others = [f"~models.{name}" for name in ("trees", "mlp", "transformer", "gnn")]
+    assert run("leaderboard", "only=kernels", "kernels=tables", *others, "page=page.md")[0] == 0
+    page = (tmp_path / "page.md").read_text()
+    assert (
+        page.count("| analytic | 50.0% | 50.0% | 50.0% | 50.0% | 0.0% (0% to 0%) |") == page.count("| roofline |") == 2
+    )
 
 
 def test_the_report_stands_alone_and_keeps_names_as_text(run, tmp_path):
@@ -213,6 +240,7 @@ def test_the_dataset_actions(run, tmp_path):
         ("tune task=linear-8x8x8 seconds=-1", "seconds is -1"),
         ("transfer model=trees dataset=h100 max_rows=99 out=m", "not the trees model"),
         ("transfer dataset=h100 ratio=0 out=m", "ratio must be above 0"),
+        ("train runtime=pytorch dataset=h100 out=m", "no timings of library kernels"),
         ("adapt device=h100", "measures on this host"),
         ("predict programs=none.parquet device=h100 out=o.parquet", "there is no file"),
         ("dataset shuffle dataset=h100", "one of summary"),

@@ -108,6 +108,7 @@ def test_decoding_has_one_query_and_counts_its_cache(imported):
     decoding = {**ATTENTION, "op_name": "generation_attention", "isl": 1, "step": 63, "latency": 1.0}
     _, records = imported(parquet(prefill, decoding), "attention.parquet")
     shared = {"dtype": "bfloat16", "batch": 2, "heads": 8, "key_heads": 2, "depth": 64, "float8_cache": True}
+    shared["updates_cache"] = True
     assert kernels_of(records) == [
         Attention(queries=16, keys=16, causal=True, **shared),
         Attention(queries=1, keys=64, **shared),

@@ -1,7 +1,7 @@
 """The tests of the model of library kernels, on aiconfigurator's bfloat16 tables of NVIDIA's GPUs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -12,19 +12,20 @@ from costmodel.models.library.adaptation import adapt_library_model, representat
 from costmodel.models.library.groups import KernelGroup, generation_of
 from costmodel.models.library.model import LibraryModel
 from costmodel.models.library.prediction import predict_group
-from costmodel.models.library.training import train_library_model
+from costmodel.models.library.training import MAX_GENERAL_KERNELS, train_library_model
 from costmodel.models.transfer import Transfer
 
 TEST_DTYPE = "bfloat16"
 TEST_LIBRARY = "trtllm"
-GEMM = "gemm tensor"
-SHAPE_FAMILIES = (GEMM, "prefill tensor", "decoding tensor")
+GEMM = ("gemm tensor",)
+ATTENTION = ("prefill+cache tensor", "decoding+cache tensor")
 SHAPE_FOLDS = 5  # the shapes of the first are the test
 MEASUREMENTS = 100
 ROOFLINE_EFFICIENCY = 0.8
 ROOFLINE_LAUNCH_US = 3
 
-Score = dict[str, str | float]  # a `family`, a `gpu`, a `method`, the mean relative `error`, and the `coverage`
+Families = tuple[str, ...]
+Score = dict[str, str | float]  # a `gpu`, a `method`, its `kernels`, their mean relative `error` and `coverage`
 
 
 @dataclass(frozen=True)
@@ -38,53 +39,54 @@ class Adaptation:
 @dataclass(frozen=True)
 class KernelBoards:
     groups: Sequence[KernelGroup]
-    max_kernels: int  # of a group that is trained on
+    max_kernels: int  # of a group that is trained on for a known GPU
+    run: Run = field(default_factory=Run)
 
-    def tested(self, *families: str) -> list[KernelGroup]:
-        tested = [
+    def tested(self, families: Families) -> list[KernelGroup]:
+        return [
             group
             for group in self.groups
             if group.family in families and group.dtype == TEST_DTYPE and str(group.source).startswith(TEST_LIBRARY)
         ]
-        if not tested:
-            raise DatasetError(f"the tables have no {TEST_DTYPE} {families[0]} kernels of {TEST_LIBRARY}")
-        return tested
 
     def left_out_splits(self) -> Iterator[tuple[list[KernelGroup], list[KernelGroup]]]:
         """Yields the groups to train on and the GEMMs to score. Every GPU of one generation is left out."""
         tested = self.tested(GEMM)
         for generation in sorted({generation_of(group.gpu) for group in tested}):
-            training = [group for group in self.groups if generation_of(group.gpu) != generation]
+            training = [group for group in self._general_sample if generation_of(group.gpu) != generation]
             yield training, [group for group in tested if generation_of(group.gpu) == generation]
 
-    @cached_property
-    def shape_split(self) -> tuple[list[KernelGroup], list[KernelGroup]]:
-        """The groups to train on and those to score. No GPU and no dtype trains on a test shape."""
-        training = [group.only(np.flatnonzero(group.shape_hashes % SHAPE_FOLDS)) for group in self.groups]
-        tested = self.tested(*SHAPE_FAMILIES)
-        test = [group.only(np.flatnonzero(group.shape_hashes % SHAPE_FOLDS == 0)) for group in tested]
-        return [group for group in training if group.kernels], [group for group in test if group.kernels]
+    def unseen_shapes(self, families: Families) -> list[KernelGroup]:
+        test = [group.only(np.flatnonzero(group.shape_hashes % SHAPE_FOLDS == 0)) for group in self.tested(families)]
+        return [group for group in test if group.kernels]
 
-    def score_left_out(
-        self, new_model: Callable[[], CostModel], adaptations: Mapping[str, Adaptation], run: Run
-    ) -> list[Score]:
+    def seen_shapes(self, families: Families) -> list[KernelGroup]:
+        """These families' timings from every source. No GPU trains on a shape that any is tested on."""
+        own = [group for group in self.groups if group.family in families]
+        training = [group.only(np.flatnonzero(group.shape_hashes % SHAPE_FOLDS)) for group in own]
+        return [group.sample(self.max_kernels, self.run.seed) for group in training if group.kernels]
+
+    def score_left_out(self, new_model: Callable[[], CostModel], adaptations: Mapping[str, Adaptation]) -> list[Score]:
         """Scores a model on each GPU that it has not seen, and then after each adaptation to it."""
         scores = []
         for training, test in self.left_out_splits():
-            model = train_library_model(training, new_model(), None, run)
+            model = train_library_model(training, new_model(), None, self.run)
             for group in test:
                 scores.append(_score(model, group))
                 for name, adaptation in adaptations.items():
-                    measured, others = _measured_and_others(group, adaptation.chosen, run.seed)
-                    adapted = adapt_library_model(model, [measured], adaptation.transfer, training, run)
+                    measured, others = _measured_and_others(group, adaptation.chosen, self.run.seed)
+                    adapted = adapt_library_model(model, [measured], adaptation.transfer, training, self.run)
                     scores.append(_score(adapted, others) | {"method": name})
         return scores
 
-    def score_unseen_shapes(self, new_model: Callable[[], CostModel], run: Run) -> list[Score]:
-        training, test = self.shape_split
-        sample = [group.sample(self.max_kernels, run.seed) for group in training]
-        model = train_library_model(sample, None, new_model(), run)
-        return [_score(model, group) for group in test]
+    def score_unseen_shapes(self, new_model: Callable[[], CostModel], families: Families) -> list[Score]:
+        model = train_library_model(self.seen_shapes(families), None, new_model(), self.run)
+        return [_score(model, group) for group in self.unseen_shapes(families)]
+
+    @cached_property
+    def _general_sample(self) -> list[KernelGroup]:
+        """What training would draw anew for each model and split."""
+        return [group.sample(MAX_GENERAL_KERNELS, self.run.seed) for group in self.groups]
 
 
 def roofline_scores(groups: Sequence[KernelGroup]) -> list[Score]:
@@ -113,4 +115,4 @@ def _score(model: LibraryModel, group: KernelGroup) -> Score:
 
 def _described(group: KernelGroup, predicted_us: np.ndarray) -> Score:
     error = float(np.abs(predicted_us / group.latency_us - 1).mean())
-    return {"family": group.family, "gpu": group.gpu.name, "method": "", "error": error}
+    return {"gpu": group.gpu.name, "method": "", "kernels": len(group.kernels), "error": error}

@@ -15,13 +15,21 @@ SPLITS = (1, 2, 4, 8, 16)  # of the reduced axis, among blocks
 CHOICES = np.array([(*tile, split) for tile in TILES for split in SPLITS], float)
 STEP_BYTES = 64  # of a row of each operand, in one step along the reduced axis
 STEP_CYCLES = 80  # the least that a step takes, however small its tile
-SMALL_TILE_SIDE = 50  # such a tile reuses so little of what it loads that it reaches only 70% of the rate
+SMALL_TILE_SIDE = 60  # such a tile reuses so little of what it loads that it reaches only 70% of the rate
 BLOCK_CYCLES = 1200  # to fill a block's pipeline and store its tile
 HIDDEN_BLOCK_SHARE = 0.6  # of those cycles, once other blocks run beside it
 PARTIAL_SUM_BYTES = 4
+LOADED_SHARE = 0.6  # of a block's loads that reach the L2 cache, since blocks on one unit share some
+FIRST_MISS_US = 1.0  # that a kernel waits for memory before its loads stream
+WEIGHT_COPIES = 5  # that take turns in a benchmark of cold products; a cache that holds them all still serves them
 VECTOR_BYTES = 16  # tensor cores' fast kernels load rows of a multiple of this
 MISALIGNED_SLOWDOWN = 2.0  # of the kernels that they fall back on
 WIDEST_ALIGNMENT = 256  # in bytes; more makes no difference
+# Quantising the activations. The figures are rounded from a least-squares fit to aiconfigurator's tables.
+WHOLE_SCALE_DTYPES = ("float8", "int8")  # one scale serves a whole tensor or row, so its largest value is found first
+WHOLE_SCALE_US = 10
+WHOLE_SCALE_READS = 3
+ROW_VALUES_PER_US = 1200  # that a block gets through, where each few values have a scale of their own
 COMMON_TILES = ((64, 64), (128, 128), (128, 256), (256, 128))  # whose last waves the models are told of
 
 
@@ -50,6 +58,8 @@ def gemm_plan(sizes: dict[str, np.ndarray], rates: Rates) -> KernelPlan:
         aligned=(k % vector == 0) & (n % vector == 0),
     )
     work, loops = tiled_work(product, rates)
+    if rates.is_quantised:
+        work = replace(work, serial_us=work.serial_us + _quantising_us(batch * m, k, rates))
     # Depth is in bytes, so that what is learned of one dtype carries over to another.
     knobs = {"batch": batch, "m": m, "n": n, "k": k * rates.item_bytes}
     return kernel_plan(work, rates, knobs, product_facts(product, rates), loops)
@@ -77,6 +87,9 @@ def product_facts(product: Product, rates: Rates) -> dict[str, Column]:
         "alignment.n": np.minimum(alignment(product.n * rates.item_bytes), VECTOR_BYTES),
         "alignment.k": np.minimum(alignment(product.k * rates.item_bytes), VECTOR_BYTES),
     }
+    for name, values in (("input", product.m * product.k), ("weights", product.k * product.n)):
+        facts[f"cached.{name}"] = product.batch * values * rates.item_bytes / rates.cache_capacity_bytes
+    facts["cached.output"] = product.batch * product.m * product.n * rates.output_bytes / rates.cache_capacity_bytes
     for side in (16, 64, 256):
         facts[f"fill.m{side}"] = product.m / round_up(product.m, side)
     for tile_m, tile_n in COMMON_TILES:
@@ -88,6 +101,16 @@ def product_facts(product: Product, rates: Rates) -> dict[str, Column]:
 def alignment(size_bytes: np.ndarray) -> np.ndarray:
     """The largest power of two that divides each size."""
     return np.gcd((size_bytes % WIDEST_ALIGNMENT).astype(int), WIDEST_ALIGNMENT)
+
+
+def _quantising_us(rows: Column, columns: Column, rates: Rates) -> Column:
+    if rates.dtype in WHOLE_SCALE_DTYPES:
+        waiting_us: Column = WHOLE_SCALE_US
+        reads = WHOLE_SCALE_READS
+    else:
+        waiting_us = LAUNCH_US + columns / ROW_VALUES_PER_US
+        reads = 1
+    return waiting_us + rows * columns * (reads * rates.output_bytes + rates.item_bytes) / rates.memory_bytes
 
 
 def _work(product: Product, rates: Rates, tile_m: Column, tile_n: Column, split: Column) -> KernelWork:
@@ -118,11 +141,14 @@ def _work(product: Product, rates: Rates, tile_m: Column, tile_n: Column, split:
     again_bytes = np.maximum(loaded_bytes / wave_side - product.input_bytes - weight_bytes, 0)
     partial_sum_bytes = np.where(split > 1, 2 * split * batch * m * n * PARTIAL_SUM_BYTES, 0)
     multicast = np.clip(row_tiles * column_tiles / units, 1, rates.traits.multicast)
+    reused_bytes = footprint_bytes if rates.warm else footprint_bytes + (WEIGHT_COPIES - 1) * weight_bytes
+    missed_share = rates.miss_share(reused_bytes)
     work = KernelWork(
         blocks=blocks,
         compute_us=compute_us + (block_cycles - BLOCK_CYCLES) / rates.gpu.boost_mhz,
-        l2_bytes=loaded_bytes / multicast + output_bytes,
-        memory_bytes=rates.first_pass_bytes(footprint_bytes) + again_bytes * rates.miss_share(smaller_operand_bytes),
+        l2_bytes=LOADED_SHARE * loaded_bytes / multicast + output_bytes,
+        memory_bytes=footprint_bytes * missed_share + again_bytes * rates.miss_share(smaller_operand_bytes),
+        first_miss_us=FIRST_MISS_US * missed_share,
         footprint_bytes=footprint_bytes,
         flops=2 * batch * m * n * k * product.multiplies_share,
     )

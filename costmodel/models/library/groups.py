@@ -14,10 +14,13 @@ from costmodel.kernels.plan import Column
 from costmodel.kernels.schedule import Schedule
 from costmodel.models.features import Lowered, PlannedSchedules
 from costmodel.models.library.lowering import family_of, planned
+from costmodel.models.library.rates import Rates
 from costmodel.tasks.operators import RecordedTask
 
 # Architectures that run the kernels of another, so that neither counts as unseen beside it.
 SAME_GENERATION = {"sm_87": "sm_86", "sm_103": "sm_100", "sm_121": "sm_120"}
+# Their matrix instructions run asynchronously, so libraries have kernels of another design for them.
+ASYNCHRONOUS_GENERATIONS = ("sm_90", "sm_100")
 
 
 @dataclass(frozen=True, order=True)
@@ -97,6 +100,8 @@ class KernelGroup(Group):
     def timed_by(self, source: Source | None) -> "KernelGroup":
         """The same kernels, which a model will take for that source's."""
         tags = [f"task.variant={self.family.partition(' ')[2]}", f"device.maker={self.gpu.maker}"]
+        if generation_of(self.gpu) in ASYNCHRONOUS_GENERATIONS and Rates(self.gpu, self.dtype).uses_tensor_cores:
+            tags += ["device.matrix=asynchronous"]
         if source:
             tags += [f"device.gpu={source.gpu}", f"device.library={source.library}"]
             tags += [f"device.generation={generation_of(self.gpu)}"]

@@ -62,6 +62,8 @@ def family_of(kernel: LibraryKernel, gpu: Gpu) -> str:
         return f"{operator} strided"
     if operator not in MATRIX_OPERATORS:
         return f"{operator} {8 * DTYPE_BYTES[kernel.dtype][0]:g}-bit"
+    if isinstance(kernel, Attention) and kernel.updates_cache:
+        operator += "+cache"
     if not Rates(gpu, kernel.dtype).uses_tensor_cores:
         return f"{operator} vector"
     return f"{operator} {'tensor' if kernel.dtype in PLAIN_TENSOR_DTYPES else kernel.dtype}"

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from collectors.files import typed_path, write_text
+from costmodel.devices.catalog import catalogued_gpu
+from costmodel.devices.gpu import Gpu
 from costmodel.models.analytic import Analytic
 from costmodel.models.errors import ModelError
 from costmodel.models.interface import CostModel
@@ -25,7 +27,8 @@ GENERAL = "general"
 SPECIFIC = "specific"
 PREFERRED_LIBRARY = "pytorch"
 UNVALIDATED_SPREAD = 1.6  # the factor to each end of an interval that no validation has sized
-RELATIVE_SHARE = 0.5  # of the correction for a new GPU that comes from the measured GPUs of its generation
+GENERAL_SHARE = 0.75  # of the general part's correction that is applied, since some of it holds only for its own GPUs
+GENERAL_WEIGHT = 0.25  # beside the timed GPUs of a new GPU's generation, each of which weighs its likeness to it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,11 +76,13 @@ class LibraryModel:
             return None
 
         anonymous = group.timed_by(None)
-        log_factor = _log_factor(self.parts[GENERAL], anonymous)
-        relatives = [each for each in specific if each.part == SPECIFIC and each.generation == generation_of(group.gpu)]
-        if relatives:
-            factors = [_log_factor(self.parts[SPECIFIC], group.timed_by(each.source)) for each in relatives]
-            log_factor += RELATIVE_SHARE * (np.mean(factors, 0) - log_factor)
+        log_factors = [GENERAL_SHARE * _log_factor(self.parts[GENERAL], anonymous)]
+        weights = [GENERAL_WEIGHT]
+        for each in specific:
+            if each.part == SPECIFIC and each.generation == generation_of(group.gpu):
+                log_factors.append(_log_factor(self.parts[SPECIFIC], group.timed_by(each.source)))
+                weights.append(_likeness(group.gpu, each.gpu))
+        log_factor = np.average(log_factors, axis=0, weights=weights)
         return Correction(log_factor, _log_spread(self.parts[GENERAL], anonymous), False, general)
 
     def save(self, folder: Path) -> None:
@@ -148,6 +153,18 @@ def _preference(learned: Learned, wanted: Source | None) -> tuple[bool, bool, bo
     """Orders one GPU's sources: the one asked for, a user's own, PyTorch's, and the one with the most timings."""
     is_preferred = learned.library.startswith(PREFERRED_LIBRARY)
     return learned.source == wanted, learned.part != SPECIFIC, is_preferred, learned.kernels
+
+
+def _likeness(gpu: Gpu, timed_name: str) -> float:
+    """From 1 for equal specifications down to 0. One figure that is twice as large halves it."""
+    timed = catalogued_gpu(timed_name)
+    if timed is None:  # a model does not keep the YAML file that described it
+        return GENERAL_WEIGHT
+    return float(np.exp(-np.linalg.norm(_log_figures(gpu) - _log_figures(timed))))
+
+
+def _log_figures(gpu: Gpu) -> np.ndarray:
+    return np.log([gpu.peak_tflops("float16"), gpu.memory_gb_s, gpu.power_w, gpu.units])
 
 
 def _log_factor(part: CostModel, group: KernelGroup) -> np.ndarray:

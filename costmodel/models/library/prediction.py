@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from costmodel.devices.catalog import GpuLike, find_gpu
-from costmodel.kernels.library import MAX_SIZE, Elementwise, Gemm, LibraryKernel, RowWise
+from costmodel.kernels.library import MAX_SIZE, Attention, Elementwise, Gemm, LibraryKernel, RowWise
 from costmodel.models.analytic import Analytic
 from costmodel.models.library.groups import KernelGroup
 from costmodel.models.library.lowering import family_of, rows_by_family
@@ -49,7 +49,7 @@ def predict_kernels(
     """
     found = find_gpu(gpu)
     library_model = load_library_model(model)
-    predictions = {}
+    predictions: dict[int, KernelPrediction] = {}
     for rows in rows_by_family(kernels, found).values():
         group = KernelGroup.of([kernels[row] for row in rows], found, warm=warm)
         predictions.update(zip(rows, predict_group(group, library_model), strict=True))
@@ -102,6 +102,8 @@ def _stand_in(kernel: LibraryKernel) -> LibraryKernel:
     """A kernel that does about the same work, of a family that is more often timed. It may be the kernel itself."""
     if isinstance(kernel, Gemm):
         return replace(kernel, batch=1, m=min(kernel.batch * kernel.m, MAX_SIZE))
+    if isinstance(kernel, Attention):
+        return replace(kernel, updates_cache=True)
     if isinstance(kernel, RowWise | Elementwise):
         if kernel.operator in SIMILAR_OPERATORS:
             return replace(kernel, operator=SIMILAR_OPERATORS[kernel.operator])

@@ -11,7 +11,7 @@ from costmodel.kernels.library import DTYPE_BYTES
 from costmodel.kernels.plan import Column
 
 LAUNCH_US = 2.0  # from the end of one queued kernel to the first store of the next
-MEMORY_EFFICIENCY = 0.88  # the share of the published bandwidth that a long copy reaches
+INLINE_ECC_SHARE = 0.88  # of the bandwidth that is left for data, as on the P4 and the T4
 UNIT_BYTES_PER_CYCLE = 48  # that one unit can load while the others are idle
 USABLE_CACHE_SHARE = 0.6  # of the last level, before data that is used again starts to be evicted
 # Power grows with the clock and the square of the voltage, so a GPU that would draw twice its limit loses a quarter.
@@ -30,11 +30,12 @@ class Traits(NamedTuple):
     l2_bytes_per_cycle: int  # for each unit, while all of them load
     float64_share: float  # of the float32 rate
     multicast: float = 1  # the blocks of a large GEMM that one load from the cache serves, on average
+    memory_efficiency: float = 0.88  # the share of the published bandwidth that a long copy reaches
 
 
 TRAITS = {
     "sm_37": Traits(0.70, 0.70, 8.0, 16, 1 / 3),
-    "sm_60": Traits(0.90, 0.90, 4.5, 22, 1 / 2),
+    "sm_60": Traits(0.90, 0.90, 4.5, 22, 1 / 2, memory_efficiency=0.8),
     "sm_61": Traits(0.90, 0.90, 3.6, 30, 1 / 32),
     "sm_70": Traits(0.88, 0.93, 3.4, 24, 1 / 2),
     "sm_75": Traits(0.92, 0.92, 4.8, 20, 1 / 32),
@@ -47,11 +48,11 @@ TRAITS = {
     "sm_103": Traits(0.95, 0.85, 1.0, 36, 1 / 64, multicast=2.5),
     "sm_120": Traits(0.95, 0.66, 1.9, 18, 1 / 64),
     "sm_121": Traits(0.95, 0.66, 1.9, 18, 1 / 64),
-    "gfx906": Traits(0.75, 0.80, 4.0, 20, 1 / 2),
-    "gfx908": Traits(0.70, 0.70, 2.0, 20, 1 / 4),
-    "gfx90a": Traits(0.75, 0.78, 2.0, 24, 1 / 2),
-    "gfx942": Traits(0.70, 0.75, 1.5, 32, 1 / 2),
-    "gfx950": Traits(0.75, 0.80, 1.2, 40, 1 / 2),
+    "gfx906": Traits(0.75, 0.80, 4.0, 20, 1 / 2, memory_efficiency=0.8),
+    "gfx908": Traits(0.70, 0.70, 2.0, 20, 1 / 4, memory_efficiency=0.8),
+    "gfx90a": Traits(0.75, 0.78, 2.0, 24, 1 / 2, memory_efficiency=0.8),
+    "gfx942": Traits(0.70, 0.75, 1.5, 32, 1 / 2, memory_efficiency=0.8),
+    "gfx950": Traits(0.75, 0.80, 1.2, 40, 1 / 2, memory_efficiency=0.8),
     "gfx1032": Traits(0.75, 0.75, 2.5, 20, 1 / 16),
     "gfx1100": Traits(0.80, 0.50, 2.5, 20, 1 / 32),
     "xe2": Traits(0.92, 0.85, 1.9, 32, 1 / 16),
@@ -84,14 +85,24 @@ class Rates:
         return max(2, self.item_bytes)
 
     @property
+    def is_quantised(self) -> bool:
+        """Whether the activations are, which takes a kernel before the product."""
+        return self.item_bytes < 2
+
+    @property
+    def rate_name(self) -> str:
+        """A GPU that cannot multiply a quantised type widens it to 16 bits."""
+        name = RATE_NAMES.get(self.dtype, self.dtype)
+        return "float16" if self.is_quantised and name not in self.gpu.tflops else name
+
+    @property
     def uses_tensor_cores(self) -> bool:
-        rate_name = RATE_NAMES.get(self.dtype, self.dtype)
-        return rate_name != "float32" and rate_name in self.gpu.tflops
+        return self.rate_name != "float32" and self.rate_name in self.gpu.tflops
 
     @cached_property
     def peak_flops(self) -> float:
         """The published peak of a matrix product."""
-        peak = self.gpu.peak_tflops(RATE_NAMES.get(self.dtype, self.dtype)) * 1e6
+        peak = self.gpu.peak_tflops(self.rate_name) * 1e6
         return peak * self.traits.float64_share if self.dtype == "float64" else peak
 
     @property
@@ -124,7 +135,8 @@ class Rates:
 
     @property
     def memory_bytes(self) -> float:
-        return MEMORY_EFFICIENCY * self.peak_memory_bytes
+        data_share = INLINE_ECC_SHARE if self.gpu.has_inline_ecc else 1
+        return self.traits.memory_efficiency * data_share * self.peak_memory_bytes
 
     @property
     def l2_bytes(self) -> float:

@@ -58,7 +58,7 @@ def load_kernel_groups(
     """
     timings = read_timings(dataset)
     gpus = _gpus(timings, gpu)
-    groups = []
+    groups: list[KernelGroup] = []
     done = 0
     for method, rows in timings.groupby(METHOD_COLUMNS, observed=True, dropna=False):
         device, _, library, cache, timing, dtype = map(str, method)

@@ -1,5 +1,6 @@
 """Trains the model of library kernels."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -43,6 +44,9 @@ def _comparable(groups: Sequence[KernelGroup]) -> list[KernelGroup]:
 
 
 def _anonymous(groups: Sequence[KernelGroup]) -> list[KernelGroup]:
-    """Hides the sources, and deals whole generations into folds. Neighbours in time fall into different ones."""
-    generations = sorted({generation_of(group.gpu) for group in groups}, key=lambda name: (len(name), name))
+    """Hides the sources, and deals whole generations into folds. The largest fall into different ones."""
+    counts: Counter[str] = Counter()
+    for group in groups:
+        counts[generation_of(group.gpu)] += len(group.kernels)
+    generations = [generation for generation, _ in counts.most_common()]
     return [replace(group.timed_by(None), fold=generations.index(generation_of(group.gpu))) for group in groups]

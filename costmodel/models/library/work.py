@@ -1,12 +1,13 @@
 """The plan of a library's kernel, from the work that it does on each part of the GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from costmodel.kernels.plan import Column, Loop, Operation, Plan, Storage, ceil_div, overlapped
 from costmodel.models.library.rates import LAUNCH_US, Rates
 
+THROTTLE_ONSET_US = 30  # a kernel of this length loses half as much of its clock as a long one
 THROTTLED_BELOW = 0.85  # a kernel that loses more of its clock is said to be bound by power, and not by compute
 
 
@@ -19,6 +20,7 @@ class KernelWork:
     l2_bytes: Column  # that the blocks load and store
     memory_bytes: Column  # the part of those that misses the cache
     footprint_bytes: Column  # of all its tensors
+    first_miss_us: Column = 0.0  # before data streams from memory
     flops: Column = 0.0  # of matrix products, without padding
     serial_us: Column = 0.0  # that nothing overlaps, such as the first loads of a block or a second kernel
 
@@ -28,11 +30,12 @@ class KernelWork:
         return self.l2_bytes / np.minimum(rates.l2_bytes, busy_units * rates.unit_bytes)
 
     def memory_us(self, rates: Rates) -> Column:
-        return self.memory_bytes / rates.memory_bytes
+        return self.first_miss_us + self.memory_bytes / rates.memory_bytes
 
     def clock_share(self, rates: Rates) -> Column:
         unthrottled_us = self._time_us(rates, clock_share=1)
-        return rates.clock_share(self.flops / rates.matrix_flops / unthrottled_us)
+        sustained_share = rates.clock_share(self.flops / rates.matrix_flops / unthrottled_us)
+        return sustained_share ** (unthrottled_us / (unthrottled_us + THROTTLE_ONSET_US))
 
     def time_us(self, rates: Rates) -> Column:
         return self._time_us(rates, self.clock_share(rates))
@@ -62,6 +65,15 @@ def kernel_plan(
     memory_us = work.memory_us(rates)
     innermost = loops[-1].name if loops else "waves"
     peak_compute_us = work.flops / rates.peak_flops
+    roofline_us = np.maximum(peak_compute_us, work.footprint_bytes / rates.peak_memory_bytes)
+    # What the time would be if an assumption of the plan failed, so that a model need only learn when it does.
+    alternatives_us = {
+        "roofline": LAUNCH_US + roofline_us,
+        "cached": replace(work, memory_bytes=0.0, first_miss_us=0.0).time_us(rates),
+        "one_pass": replace(work, memory_bytes=work.footprint_bytes).time_us(rates),
+        "free_cache": replace(work, l2_bytes=0.0).time_us(rates),
+    }
+    facts = facts | {f"if.{name}": other_us / time_us for name, other_us in alternatives_us.items()}
     return KernelPlan(
         knobs={name: np.asarray(size) for name, size in sizes.items()},
         time_us=time_us,
@@ -84,7 +96,7 @@ def kernel_plan(
         ),
         bound=_bound(LAUNCH_US + work.serial_us, memory_us, cache_us, compute_us, clock_share),
         least_us=np.maximum(peak_compute_us, rates.least_memory_us(work.footprint_bytes)),
-        roofline_us=np.maximum(peak_compute_us, work.footprint_bytes / rates.peak_memory_bytes),
+        roofline_us=roofline_us,
     )
 
 

@@ -96,6 +96,7 @@ def _attention(record: Record, is_prefill: bool) -> Attention:
         key_heads=0 if key_heads == heads else key_heads,
         window=whole_number(record.get("window_size", 0)),
         float8_cache=_dtype(record["kv_cache_dtype"]) == "float8",
+        updates_cache=True,
     )
 
 
