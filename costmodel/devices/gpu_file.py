@@ -1,6 +1,7 @@
 """Reads the YAML file in which a user describes a GPU."""
 
 import math
+import unicodedata
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -37,8 +38,10 @@ def _document(path: Path) -> Any:
 
 
 def _described_gpu(given: dict[str, Any], default_name: str, catalogued: Callable[[str], Gpu | None]) -> Gpu:
-    name = slug(_text(given.get("name", default_name), "name"))
-    if not name or catalogued(name):
+    name = slug(_without_accents(_text(given.get("name") or default_name, "name")))
+    if not name:
+        raise ValueError("its name has no Latin letter or digit; give it one with `name:`")
+    if catalogued(name):
         raise ValueError(f"{name!r} cannot be its name; give it one with `name:` that the catalogue does not have")
     fields = dict(given)
     if "like" in given:
@@ -90,6 +93,10 @@ def _text(value: Any, key: str) -> str:
     if not isinstance(value, str | int):
         raise ValueError(f"{key} must be a name")
     return str(value)
+
+
+def _without_accents(text: str) -> str:
+    return "".join(part for part in unicodedata.normalize("NFKD", text) if not unicodedata.combining(part))
 
 
 def _figure(value: Any, key: str) -> float:

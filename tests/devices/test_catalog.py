@@ -58,6 +58,12 @@ def test_a_file_describes_a_gpu_by_its_differences_from_another(tmp_path):
     assert (gpu.peak_tflops("float16"), gpu.peak_tflops("int8")) == (82.6, 100)
 
 
+@pytest.mark.parametrize(("written", "name"), [("Caf\u00e9s", "cafes"), ("Cafe\u0301s", "cafes"), ("", "mine")])
+def test_a_files_name_is_the_same_however_its_accents_are_stored(tmp_path, written, name):
+    (tmp_path / "mine.yaml").write_text(f"like: t4\nname: {written}", encoding="utf-8")
+    assert find_gpu(tmp_path / "mine.yaml").name == name
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -69,6 +75,7 @@ def test_a_file_describes_a_gpu_by_its_differences_from_another(tmp_path):
         ("like: t4\nunits: .nan", "above 0"),
         ("like: t4\narch: sm_1", "nearest of"),
         ("like: t4\nname: l4", "cannot be its name"),
+        ("like: t4\nname: '?'", "no Latin letter"),
         pytest.param("[" * 5000, "cannot read", id="nested"),
         pytest.param("#" * 70000, "larger than", id="large"),
     ],
