@@ -11,6 +11,7 @@ from costmodel.latency.operations import READ_BACK, Operation, TensorSpec
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 WORD_BYTES = 4  # integers and truth values are counted as so many float32 values
 MAX_CACHED_OPERATIONS = 100_000
+MIN_SHARED_ROW = 16  # one thread reduces a shorter row by itself, as in an elementwise kernel
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,10 @@ ARITHMETIC = {
     **dict.fromkeys(("relu", "clamp", "clamp_min", "hardtanh", "leaky_relu", "hardswish", "hardsigmoid"), "relu"),
     **dict.fromkeys(("gelu", "mish", "erf", "softplus", "log_sigmoid_forward"), "gelu"),
     **dict.fromkeys(("tanh", "sigmoid", "silu", "elu", "celu", "glu", "exp", "log", "sin", "cos"), "tanh"),
-    "masked_fill": "add",
+    **dict.fromkeys(("add", "sub", "rsub", "masked_fill"), "add"),
     "pow": "pow",
 }
+CHEAP_POWERS = {2: "mul", 3: "mul", 0.5: "div", -0.5: "div", -1: "div", -2: "div"}  # PyTorch has a kernel for each
 
 
 def _pass(operator: str, inputs: list[TensorSpec], output: TensorSpec, strided: bool = False) -> Launch:
@@ -82,7 +84,9 @@ def _pointwise(operation: Operation) -> Iterator[Launch]:
     inputs = operation.inputs
     if operation.name in ("copy", "fill", "zero"):
         inputs = inputs[1:]  # the first is only written
-    yield _pass(operation.name, inputs, output, strided=not all(_lies_like(spec, output) for spec in inputs))
+    arithmetic = CHEAP_POWERS.get(operation.argument("exponent"), operation.name)
+    launch = _pass(arithmetic, inputs, output, strided=not all(_lies_like(spec, output) for spec in inputs))
+    yield replace(launch, operator=operation.name)
 
 
 def _lies_like(spec: TensorSpec, output: TensorSpec) -> bool:
@@ -152,10 +156,13 @@ def _reduction_of(operator: str, source: TensorSpec, results: int) -> Launch:
 
 
 def _reduction(operation: Operation) -> Iterator[Launch]:
+    source, output = operation.inputs[0], operation.outputs[0]
     if operation.argument("other") is not None:  # as in max(a, b)
         yield from _pointwise(operation)
+    elif source.count < MIN_SHARED_ROW * output.count:
+        yield _pass(operation.name, [source], output, strided=True)
     else:
-        yield _reduction_of(operation.name, operation.inputs[0], operation.outputs[0].count)
+        yield _reduction_of(operation.name, source, output.count)
 
 
 def _along_rows(operation: Operation, operator: str, columns: int) -> Iterator[Launch]:

@@ -129,3 +129,9 @@ def test_pytorchs_layers_have_rules(module, shape, products):
     launches = LaunchGraph.of(trace_eager(module, meta(*shape))).launches
     assert all(launch.has_rule for launch in launches)
     assert sum(isinstance(launch.kernel, Gemm | Convolution) for launch in launches) == products
+
+
+def test_small_powers_and_short_reductions_are_cheap_passes():
+    square, power, short, long = kernels(trace_function(lambda x: (x**2, x**1.7, x.sum(0), x.sum(1)), meta(2, 999)))
+    assert [kernel.operator for kernel in (square, power, short, long)] == ["mul", "pow", "add", "reduce"]
+    assert (short.columns, short.inputs) == (999, 2)
