@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections import OrderedDict
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -58,9 +59,9 @@ def _meta_copies(
     module: torch.nn.Module, given: Any, dtype: torch.dtype | None, values: KnownValues
 ) -> tuple[torch.nn.Module, Any, int]:
     """Copies the module and its inputs with meta tensors in place of theirs, and counts the inputs' bytes."""
-    twins: dict[int, Any] = {}  # deepcopy takes these in place of copies
+    twins = _empty_twins(module)  # deepcopy takes these in place of copies
     inputs = _tensors_held(given, set())
-    for tensor in inputs + _tensors_held(module, set()):
+    for tensor in inputs + _tensors_held(module, set(twins)):
         twins[id(tensor)] = _meta_twin(tensor, dtype, values)
     for tensor in inputs:
         twin = twins[id(tensor)]
@@ -72,9 +73,15 @@ def _meta_copies(
     return twin_module.eval(), twin_inputs, input_bytes
 
 
+def _empty_twins(module: torch.nn.Module) -> dict[int, Any]:
+    """Each module has a dozen empty tables of hooks, on which deepcopy would spend most of its time."""
+    attributes = [value for part in module.modules() for value in vars(part).values()]
+    return {id(value): type(value)() for value in attributes if type(value) in (OrderedDict, dict, set) and not value}
+
+
 def _tensors_held(value: Any, seen: set[int]) -> list[torch.Tensor]:
     """The tensors in containers and in objects' attributes, such as those of a cache of keys and values."""
-    if value is None or isinstance(value, bool | int | float | str | type) or id(value) in seen:
+    if id(value) in seen or value is None or isinstance(value, bool | int | float | str | type):
         return []
     seen.add(id(value))
     if isinstance(value, torch.Tensor):
