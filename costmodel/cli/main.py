@@ -44,7 +44,7 @@ OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at Python's usual pace, collecting cycle
 
 def main() -> None:
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)  # which spares the last collection
+    atexit.register(_spare_last_collection)
     command, *arguments = sys.argv[1:] or ["--help"]
     if command in HELP_FLAGS:
         _print_commands()
@@ -55,6 +55,11 @@ def main() -> None:
     else:
         with _reporting_errors(command):
             _launch(command, arguments)
+
+
+def _spare_last_collection() -> None:
+    if "triton" not in sys.modules:  # its bindings would list every object that is left as a leak
+        gc.freeze()
 
 
 def _print_commands() -> None:
