@@ -104,7 +104,7 @@ def _tensor_cores_for_float32(allowed: bool) -> Iterator[None]:
 
 
 def _stored_keys(folder: Path) -> set[tuple[Any, ...]]:
-    keys = set()
+    keys: set[tuple[Any, ...]] = set()
     for path in list_shards(folder):
         for table in read_shard(path, KEY):
             library_rows = table.filter(pc.field("family") == LIBRARY_FAMILY)

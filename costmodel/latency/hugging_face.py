@@ -29,7 +29,7 @@ def build_model(config: Any, device: str = "meta") -> torch.nn.Module:
     """The configuration's first architecture, or else its base model, in the configuration's dtype."""
     import transformers
 
-    model_class = getattr(transformers, (config.architectures or [""])[0], None)
+    model_class: Any = getattr(transformers, (config.architectures or [""])[0], None)
     is_model = isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)
     try:
         with torch.device(device):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial, singledispatch
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -26,7 +27,7 @@ TORCH_DTYPES = {
     "tfloat32": torch.float32,
     "float64": torch.float64,
 }
-UNARY = {
+UNARY: dict[str, Callable[..., torch.Tensor]] = {
     "copy": partial(torch.clone, memory_format=torch.contiguous_format),
     "add": partial(torch.add, other=0.5),
     "mul": partial(torch.mul, other=0.5),
@@ -36,7 +37,7 @@ UNARY = {
     "gelu": functional.gelu,
     "tanh": torch.tanh,
 }
-BINARY = {"add": torch.add, "mul": torch.mul, "div": torch.div}
+BINARY: dict[str, Callable[..., torch.Tensor]] = {"add": torch.add, "mul": torch.mul, "div": torch.div}
 
 Random = Callable[..., torch.Tensor]  # from sizes to a tensor of random values
 TorchCall = partial[torch.Tensor]
@@ -95,7 +96,7 @@ def _attention(kernel: Attention, random: Random) -> TorchCall:
         raise TaskError(f"{kernel.name}: PyTorch's attention has no window, and keeps no cache")
     query = random(kernel.batch, kernel.heads, kernel.queries, kernel.depth)
     key = random(kernel.batch, kernel.key_heads or kernel.heads, kernel.keys, kernel.depth)
-    options = {"is_causal": kernel.causal, "enable_gqa": bool(kernel.key_heads)}
+    options: dict[str, Any] = {"is_causal": kernel.causal, "enable_gqa": bool(kernel.key_heads)}
     return partial(functional.scaled_dot_product_attention, query, key, random(*key.shape), **options)
 
 
