@@ -160,7 +160,7 @@ def _reduction(operation: Operation) -> Iterator[Launch]:
     if operation.argument("other") is not None:  # as in max(a, b)
         yield from _pointwise(operation)
     elif source.count < MIN_SHARED_ROW * output.count:
-        yield _pass(operation.name, [source], output, strided=True)
+        yield replace(_pass("add", [source], output, strided=True), operator=operation.name)
     else:
         yield _reduction_of(operation.name, source, output.count)
 
