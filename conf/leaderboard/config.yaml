@@ -38,11 +38,11 @@ boards:  # add yours with +boards.NAME.dataset=DIR
     specific:  # and for a known GPU
       trees: {trees: 600, leaves: 127, learning_rate: 0.12}
       mlp: {epochs: 8, batch_size: 512}
-      transformer: {epochs: 8, batch_size: 512, layers: 1}
-      gnn: {epochs: 8, batch_size: 512, layers: 1}
+      transformer: {epochs: 6, batch_size: 512, layers: 1}
+      gnn: {epochs: 6, batch_size: 512, layers: 1}
     adapted: transformer  # the model that is given 100 timings of the GPU
     adaptations:  # each takes the settings of `costmodel transfer`
-      finetune: {method: finetune}
-      moses: {method: moses}
-      joint: {method: joint}
-      finetune on chosen kernels: {method: finetune, chosen: true}
+      finetune: {method: finetune, steps: 50, learning_rate: 0.01}
+      moses: {method: moses, steps: 100, learning_rate: 0.01}
+      joint: {method: joint, learning_rate: 0.01}
+      finetune on chosen kernels: {method: finetune, steps: 50, learning_rate: 0.01, chosen: true}

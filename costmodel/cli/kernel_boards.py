@@ -70,9 +70,10 @@ def kernel_tables(
     for operator, families in {"GEMM": GEMM, "attention": ATTENTION}.items():
         if test := boards.unseen_shapes(families):
             shapes = [scored("roofline", [families], partial(roofline_scores, test))]
+            training = boards.seen_shapes(families)
             for name, settings in models.items():
                 specific = settings | config["specific"].get(name, {})
-                score = partial(boards.score_unseen_shapes, partial(new_model, specific), families)
+                score = partial(boards.score_known, partial(new_model, specific), training, test)
                 shapes.append(scored(name, [families, specific, max_kernels], score))
             frames[f"{operator}, on a known GPU and unseen shapes"] = pd.concat(shapes)
     return {f"{TEST_DTYPE} {title}: {CREDIT}, one seed": _table(rows) for title, rows in frames.items() if len(rows)}

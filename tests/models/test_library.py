@@ -65,6 +65,8 @@ def test_a_new_gpu_leans_toward_the_timed_ones_of_its_generation(model):
 def test_it_leans_further_the_more_alike_they_are(model):
     twin = replace(GPUS["h100"], name="twin")
     assert 3 > slowdown(model, twin) > slowdown(model, "h100-pcie") > slowdown(model, "h20")
+    spreads = [each.high_us / each.time_us for gpu in (twin, "h20") for each in predict_kernels([LARGE], gpu, model)]
+    assert spreads[0] < spreads[1]
 
 
 def test_plain_attention_borrows_from_a_servers_but_skips_its_cache_update():

@@ -79,9 +79,12 @@ class KernelBoards:
                     scores.append(_score(adapted, others) | {"method": name})
         return scores
 
-    def score_unseen_shapes(self, new_model: Callable[[], CostModel], families: Families) -> list[Score]:
-        model = train_library_model(self.seen_shapes(families), None, new_model(), self.run)
-        return [_score(model, group) for group in self.unseen_shapes(families)]
+    def score_known(
+        self, new_model: Callable[[], CostModel], training: Sequence[KernelGroup], test: Sequence[KernelGroup]
+    ) -> list[Score]:
+        """Scores a model on GPUs that it has seen."""
+        model = train_library_model(training, None, new_model(), self.run)
+        return [_score(model, group) for group in test]
 
     @cached_property
     def _general_sample(self) -> list[KernelGroup]:

@@ -74,16 +74,22 @@ class LibraryModel:
             return Correction(_log_factor(part, told), _log_spread(part, told, ANY_FAMILY), True, [best])
         if not general:
             return None
+        relatives = [each for each in specific if each.part == SPECIFIC and each.generation == generation_of(group.gpu)]
+        return self._extrapolated(group, general, relatives)
 
+    def _extrapolated(self, group: KernelGroup, general: list[Learned], relatives: list[Learned]) -> Correction:
+        """Blends the general part's correction with those of the timed GPUs of the same generation."""
         anonymous = group.timed_by(None)
-        log_factors = [GENERAL_SHARE * _log_factor(self.parts[GENERAL], anonymous)]
-        weights = [GENERAL_WEIGHT]
-        for each in specific:
-            if each.part == SPECIFIC and each.generation == generation_of(group.gpu):
-                log_factors.append(_log_factor(self.parts[SPECIFIC], group.timed_by(each.source)))
-                weights.append(_likeness(group.gpu, each.gpu))
-        log_factor = np.average(log_factors, axis=0, weights=weights)
-        return Correction(log_factor, _log_spread(self.parts[GENERAL], anonymous), False, general)
+        log_factor = GENERAL_SHARE * _log_factor(self.parts[GENERAL], anonymous)
+        log_spread = _log_spread(self.parts[GENERAL], anonymous)
+        if relatives:
+            told = [group.timed_by(each.source) for each in relatives]
+            likeness = [_likeness(group.gpu, each.gpu) for each in relatives]
+            log_factors = [_log_factor(self.parts[SPECIFIC], each) for each in told]
+            log_factor = np.average([log_factor, *log_factors], axis=0, weights=[GENERAL_WEIGHT, *likeness])
+            nearest_spread = _log_spread(self.parts[SPECIFIC], told[np.argmax(likeness)], ANY_FAMILY)
+            log_spread += max(likeness) * (nearest_spread - log_spread)
+        return Correction(log_factor, log_spread, False, general)
 
     def save(self, folder: Path) -> None:
         """Writes each part into a folder of its own, and then the index."""
