@@ -15,6 +15,8 @@ FILE_SUFFIXES = (".yaml", ".yml")
 BRAND_WORDS = re.compile(r"^((nvidia|tesla|geforce|amd|instinct|radeon|intel)-)+")
 SUGGESTIONS = 6
 MIN_CAPABILITY = 75  # the oldest that CUDA 13 compiles for
+# These have GDDR memory, and error correction on by default.
+INLINE_ECC_GPUS = ("p4", "p40", "t4", "a10", "a10g", "a40", "l4", "l20", "l40", "l40s")
 
 GpuLike = Gpu | str | os.PathLike[str]
 
@@ -29,6 +31,7 @@ def _gpu(row: dict[str, str]) -> Gpu:
         l3_kib=int(row["l3_kib"]),
         memory_gb=int(row["memory_gb"]),
         memory_gb_s=int(row["memory_gb_s"]),
+        inline_ecc=row["name"] in INLINE_ECC_GPUS,
         power_w=int(row["power_w"]),
         tflops={rate: float(row[rate]) for rate in RATES if row[rate]},
     )

@@ -12,8 +12,6 @@ KIB = 1 << 10
 GIB = 1 << 30
 # `vector` is float32 outside the matrix units. The others are the rates of a matrix product of that dtype.
 RATES = ("vector", "float32", "tfloat32", "float16", "bfloat16", "float8", "int8", "float4")
-# These have error correction on by default, and its codes take a sixteenth of their memory.
-INLINE_ECC_GPUS = ("p4", "p40", "t4", "a10", "a10g", "a40", "l4", "l20", "l40", "l40s")
 RESERVED_BYTES = 600 << 20  # about what the driver, a context and the libraries' workspaces take
 
 
@@ -40,6 +38,7 @@ class Gpu:
     l3_kib: int = 0
     memory_gb: float  # makers mean GiB
     memory_gb_s: int
+    inline_ecc: bool = False  # whether error correction takes a sixteenth of the memory, and some of its bandwidth
     power_w: int
     # Dense peaks with float32 accumulators, which on GeForce cards are half the advertised ones. Keys are from RATES.
     tflops: Mapping[str, float] = field(hash=False)
@@ -57,13 +56,9 @@ class Gpu:
         return int(self.memory_gb * GIB)
 
     @property
-    def has_inline_ecc(self) -> bool:
-        return self.name in INLINE_ECC_GPUS
-
-    @property
     def free_memory_bytes(self) -> int:
         """What a program's tensors can have."""
-        ecc_bytes = self.memory_bytes // 16 if self.has_inline_ecc else 0
+        ecc_bytes = self.memory_bytes // 16 if self.inline_ecc else 0
         return max(0, self.memory_bytes - ecc_bytes - RESERVED_BYTES)
 
     def peak_tflops(self, dtype: str) -> float:

@@ -17,7 +17,7 @@ from costmodel.devices.gpu import RATES, Gpu
 MAX_FILE_BYTES = 1 << 16
 WHOLE_FIGURES = ("units", "boost_mhz", "l2_kib", "memory_gb_s", "power_w")
 REQUIRED_KEYS = ("arch", *WHOLE_FIGURES, "memory_gb", "tflops")
-KEYS = ("name", "like", *REQUIRED_KEYS, "l3_kib")
+KEYS = ("name", "like", *REQUIRED_KEYS, "l3_kib", "inline_ecc")
 MAX_FIGURE = 1e7  # far above any in these units, so a larger one is in bytes or hertz
 
 
@@ -63,6 +63,7 @@ def _described_gpu(given: dict[str, Any], default_name: str, catalogued: Callabl
         arch=arch,
         memory_gb=_figure(fields["memory_gb"], "memory_gb"),
         l3_kib=math.ceil(_figure(fields["l3_kib"], "l3_kib")) if fields.get("l3_kib") else 0,
+        inline_ecc=_flag(fields.get("inline_ecc", False), "inline_ecc"),
         tflops={"vector": tflops["float32"], **tflops},
         **{key: math.ceil(_figure(fields[key], key)) for key in WHOLE_FIGURES},
     )
@@ -97,6 +98,12 @@ def _text(value: Any, key: str) -> str:
 
 def _without_accents(text: str) -> str:
     return "".join(part for part in unicodedata.normalize("NFKD", text) if not unicodedata.combining(part))
+
+
+def _flag(value: Any, key: str) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{key} must be true or false")
+    return value
 
 
 def _figure(value: Any, key: str) -> float:

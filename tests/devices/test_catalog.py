@@ -58,6 +58,12 @@ def test_a_file_describes_a_gpu_by_its_differences_from_another(tmp_path):
     assert (gpu.peak_tflops("float16"), gpu.peak_tflops("int8")) == (82.6, 100)
 
 
+@pytest.mark.parametrize(("line", "usable_gib"), [("", 14.4), ("inline_ecc: no", 15.4)])
+def test_error_correction_is_inherited_and_can_be_turned_off(tmp_path, line, usable_gib):
+    (tmp_path / "mine.yaml").write_text(f"like: t4\n{line}")
+    assert round(find_gpu(tmp_path / "mine.yaml").free_memory_bytes / 2**30, 1) == usable_gib
+
+
 @pytest.mark.parametrize(("written", "name"), [("Caf\u00e9s", "cafes"), ("Cafe\u0301s", "cafes"), ("", "mine")])
 def test_a_files_name_is_the_same_however_its_accents_are_stored(tmp_path, written, name):
     (tmp_path / "mine.yaml").write_text(f"like: t4\nname: {written}", encoding="utf-8")
@@ -73,6 +79,7 @@ def test_a_files_name_is_the_same_however_its_accents_are_stored(tmp_path, writt
         ("like: t5", "not a GPU"),
         ("like: t4\nmemory_gb: 16 GB", "without its unit"),
         ("like: t4\nunits: .nan", "above 0"),
+        ("like: t4\ninline_ecc: maybe", "true or false"),
         ("like: t4\narch: sm_1", "nearest of"),
         ("like: t4\nname: l4", "cannot be its name"),
         ("like: t4\nname: '?'", "no Latin letter"),

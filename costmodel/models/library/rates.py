@@ -135,7 +135,7 @@ class Rates:
 
     @property
     def memory_bytes(self) -> float:
-        data_share = INLINE_ECC_SHARE if self.gpu.has_inline_ecc else 1
+        data_share = INLINE_ECC_SHARE if self.gpu.inline_ecc else 1
         return self.traits.memory_efficiency * data_share * self.peak_memory_bytes
 
     @property

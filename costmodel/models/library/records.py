@@ -88,7 +88,8 @@ def _gpus(timings: pd.DataFrame, described: Gpu | None) -> dict[str, Gpu]:
             raise DatasetError(f"device= is {described.name}, but the records are of {', '.join(sorted(devices))}")
         gpus |= dict.fromkeys(unknown, described)
     if left_out := sorted(devices.keys() - gpus.keys()):
-        problem = f"{', '.join(left_out)} is no GPU of the catalogue; describe one in a YAML file, as device=FILE"
+        advice = "describe one in a YAML file, as device=FILE" if unknown else "the model is of GPUs alone"
+        problem = f"{', '.join(left_out)} is no GPU of the catalogue; {advice}"
         if not gpus:
             raise DatasetError(problem)
         warnings.warn(f"some records are left out: {problem}", stacklevel=3)
