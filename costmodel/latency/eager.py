@@ -8,15 +8,17 @@ import pandas as pd
 
 from costmodel.devices.gpu import GIB, Gpu
 from costmodel.kernels.library import LibraryKernel
+from costmodel.latency.graph_model import convolves_half_images, shipped_graph_model
 from costmodel.latency.kernel_times import kernel_predictions
 from costmodel.latency.launch_graph import LaunchGraph
 from costmodel.latency.lowering import Launch
 from costmodel.latency.operations import EagerTrace, Operation
 from costmodel.latency.rows import UNCALIBRATED_SPREAD, Row
-from costmodel.latency.timeline import HOST_SPREAD
+from costmodel.latency.timeline import with_waits_us
 from costmodel.models.library.prediction import KernelPrediction, predict_kernels
 from costmodel.models.novelty import FarFromTraining
 from costmodel.models.registry import ModelLike
+from costmodel.search.ranking import ANALYTIC
 
 NOTABLE_SHARE = 0.05  # of the total time
 
@@ -27,6 +29,8 @@ def eager_table(trace: EagerTrace, gpu: Gpu, model: ModelLike | None = None, tfl
     if tfloat32:
         graph = graph.with_tfloat32_products()
     predictions = kernel_predictions([launch.kernel for launch in graph.launches], gpu, model)
+    if model != ANALYTIC and convolves_half_images(graph):
+        predictions = shipped_graph_model().corrected(graph, predictions, gpu)
     idle_us = graph.idle_us(np.array([prediction.time_us for prediction in predictions]))
     rows = [
         _row(launch, prediction, idle, call.module, _shapes(call.operation))
@@ -36,6 +40,7 @@ def eager_table(trace: EagerTrace, gpu: Gpu, model: ModelLike | None = None, tfl
     table.attrs = {"weight_bytes": trace.weight_bytes, "activation_bytes": trace.activation_bytes}
     table.attrs["fits"] = _check_memory(trace, gpu)
     _warn_of_unknown_operators(table)
+    _warn_of_missing_bfloat16(graph, gpu)
     return table
 
 
@@ -51,12 +56,8 @@ def _row(launch: Launch, prediction: KernelPrediction, idle_us: float, module: s
     gpu_us = prediction.time_us
     if not launch.has_rule:  # it reads and writes that much, but may do far more
         prediction = replace(prediction, source="roofline", high_us=prediction.high_us * UNCALIBRATED_SPREAD)
-    total_us = gpu_us + idle_us
-    low_us = prediction.low_us
-    high_us = prediction.high_us
-    if idle_us > 0:  # a faster or slower kernel would only wait longer or less
-        low_us = max(low_us, total_us / HOST_SPREAD)
-        high_us = max(high_us, total_us * HOST_SPREAD)
+    times_us = np.array([gpu_us, prediction.low_us, prediction.high_us])
+    total_us, low_us, high_us = with_waits_us(times_us, np.array(idle_us)).tolist()
     return Row(
         layer=launch.operator,
         task=launch.kernel.name if launch.has_rule else None,
@@ -86,6 +87,12 @@ def _check_memory(trace: EagerTrace, gpu: Gpu) -> bool:
     usable = f"{free_bytes / GIB:,.1f} GiB that {gpu.name} has free"
     warnings.warn(f"{needs} will not fit in the {usable}; the times are as if they did", stacklevel=4)
     return False
+
+
+def _warn_of_missing_bfloat16(graph: LaunchGraph, gpu: Gpu) -> None:
+    uses_bfloat16 = any(launch.kernel.dtype == "bfloat16" for launch in graph.launches)
+    if uses_bfloat16 and "float16" in gpu.tflops and "bfloat16" not in gpu.tflops:
+        warnings.warn(f"{gpu.name} multiplies bfloat16 at the rate of float32; dtype=float16 is faster", stacklevel=4)
 
 
 def _warn_of_unknown_operators(table: pd.DataFrame) -> None:

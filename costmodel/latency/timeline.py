@@ -54,3 +54,14 @@ def idle_times_us(issue_us: np.ndarray, gpu_us: np.ndarray, reads_back: Sequence
         if read_back:
             host_us = finished_us[-1]
     return np.array(idle_us)
+
+
+def with_waits_us(times_us: np.ndarray, idle_us: np.ndarray) -> np.ndarray:
+    """Takes and returns three rows: each launch's time, and the ends of its interval.
+
+    A kernel that the GPU waits for would, if faster or slower, only wait longer or less. So the host sets its interval.
+    """
+    gpu_us, low_us, high_us = times_us
+    total_us = gpu_us + idle_us
+    waited_us = [total_us, np.maximum(low_us, total_us / HOST_SPREAD), np.maximum(high_us, total_us * HOST_SPREAD)]
+    return np.where(idle_us > 0, waited_us, times_us)

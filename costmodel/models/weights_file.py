@@ -5,12 +5,11 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from collectors.files import replacing
 from costmodel.models.ensemble import Ensemble
 from costmodel.models.errors import ModelError
-from costmodel.models.network import Network
 from costmodel.models.storage import DESCRIPTION_FILE, read_description
 
 WEIGHTS_FILE = "weights.safetensors"
@@ -24,7 +23,7 @@ def serialised(tensors: dict[str, Tensor], metadata: dict[str, str] | None = Non
     return safetensors.torch.save(copies, metadata)
 
 
-def write_weights(folder: Path, network: Network) -> str:
+def write_weights(folder: Path, network: nn.Module) -> str:
     """Returns the file's checksum."""
     contents = serialised(network.state_dict())
     with replacing(folder / WEIGHTS_FILE) as temporary:
@@ -32,7 +31,7 @@ def write_weights(folder: Path, network: Network) -> str:
     return hashlib.sha256(contents).hexdigest()
 
 
-def read_weights(folder: Path, network: Network, sha256: str | None) -> None:
+def read_weights(folder: Path, network: nn.Module, sha256: str | None) -> None:
     """Loads the weights into the network. The first release stored no checksum, so its weights are inspected."""
     contents = (folder / WEIGHTS_FILE).read_bytes()
     if sha256 not in (None, hashlib.sha256(contents).hexdigest()):

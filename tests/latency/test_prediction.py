@@ -82,6 +82,11 @@ def test_it_says_what_will_not_fit():
         eager(mlp(1024), 1 << 22, 1024, device="t4")
 
 
+def test_it_says_that_an_older_gpu_lacks_bfloat16():
+    with pytest.warns(UserWarning, match="t4 multiplies bfloat16 at the rate of float32"):
+        eager(mlp(64), 64, 64, device="t4", dtype="bfloat16")
+
+
 def test_an_operator_without_a_rule_is_named():
     with pytest.warns(costmodel.FarFromTraining, match="sort: counted only by the bytes"):
         assert list(eager(Function(torch.sort), 4096, 4096)["source"]) == ["roofline"]

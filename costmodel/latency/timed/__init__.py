@@ -1,0 +1,1 @@
+"""Whole networks that others have timed, and the boards on which they are predicted."""
