@@ -8,7 +8,7 @@ TORCH_INDEX := $(if $(filter cuda12,$(CUDA_EXTRA)),--extra-index-url https://dow
 EXTRAS := dev,$(CUDA_EXTRA)
 INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: install test lint demo gpu-report library-model
+.PHONY: install test lint demo gpu-report library-model graph-model
 
 install: $(INSTALLED)
 
@@ -37,6 +37,11 @@ library-model: $(INSTALLED)
 	$(BIN)/costmodel import source=$(TABLES) out=runs/library-tables
 	$(BIN)/costmodel train runtime=pytorch dataset=runs/library-tables out=datasets/models/library \
 		model.epochs=5 model.layers=1 model.batch_size=512
+
+# Rebuilds the shipped graph model. TABLES is timm's `results` folder, and timm must be installed.
+graph-model: $(INSTALLED)
+	$(BIN)/python benchmarks/timm_traces.py $(TABLES) 900
+	$(BIN)/python benchmarks/graph_model.py train $(TABLES) datasets/models/networks/graph
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -5,6 +5,8 @@ page: null  # the Markdown file to write; by default leaderboard.md in out
 seeds: 3
 roller: null  # Roller's Ansor logs of the V100; without them that board is left out
 kernels: null  # a dataset of NeuSight's and aiconfigurator's tables; without it their boards are left out
+neusight: null  # the folder of NeuSight's label, data, results and summary; without it their boards are left out
+timm: null  # the folder of timm's tables and their traces; likewise
 only: null  # the boards to run, such as [h100,cpu]; by default all
 models:  # add yours with +models.NAME._target_=package.Class, and drop one with ~models.NAME
   analytic: {kind: analytic}
@@ -46,3 +48,13 @@ boards:  # add yours with +boards.NAME.dataset=DIR
       moses: {method: moses, steps: 100, learning_rate: 0.01}
       joint: {method: joint, learning_rate: 0.01}
       finetune on chosen kernels: {method: finetune, steps: 50, learning_rate: 0.01, chosen: true}
+  neusight:
+    title: NeuSight's networks (MIT licence)
+    networks: neusight
+    dataset: ${neusight}
+    kernel_models: {}  # that have seen no H100, H200 or L4; add one with +boards.neusight.kernel_models.NAME=DIR
+  timm:
+    title: timm's eager networks (Ross Wightman, Apache-2.0)
+    networks: timm
+    dataset: ${timm}
+    seed: 0

@@ -14,6 +14,7 @@ from collectors.progress import Progress
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.cli.kernel_boards import kernel_tables
 from costmodel.cli.model_settings import new_model
+from costmodel.cli.network_boards import network_tables
 from costmodel.cli.options import Options, as_list, whole
 from costmodel.data.logs.importer import import_logs
 from costmodel.models.leaderboard import Board, cached_score
@@ -65,6 +66,8 @@ def _tables(
     name: str, config: Config, options: Options, out: Path, seeds: int, progress: Progress
 ) -> dict[str, pd.DataFrame]:
     """A board's tables, by their titles."""
+    if config.get("networks"):
+        return network_tables(config, options, out, progress)
     models = _models_of(config, options)
     if config.get("runtime") == "pytorch":
         return kernel_tables(options.located(config["dataset"]), config, models, out / "scores", progress)
