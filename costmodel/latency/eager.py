@@ -8,7 +8,7 @@ import pandas as pd
 
 from costmodel.devices.gpu import GIB, Gpu
 from costmodel.kernels.library import LibraryKernel
-from costmodel.latency.graph_model import convolves_half_images, shipped_graph_model
+from costmodel.latency.graph_model import is_like_training, shipped_graph_model
 from costmodel.latency.kernel_times import kernel_predictions
 from costmodel.latency.launch_graph import LaunchGraph
 from costmodel.latency.lowering import Launch
@@ -29,7 +29,7 @@ def eager_table(trace: EagerTrace, gpu: Gpu, model: ModelLike | None = None, tfl
     if tfloat32:
         graph = graph.with_tfloat32_products()
     predictions = kernel_predictions([launch.kernel for launch in graph.launches], gpu, model)
-    if model != ANALYTIC and convolves_half_images(graph):
+    if model != ANALYTIC and is_like_training(graph, gpu):
         predictions = shipped_graph_model().corrected(graph, predictions, gpu)
     idle_us = graph.idle_us(np.array([prediction.time_us for prediction in predictions]))
     rows = [

@@ -15,6 +15,7 @@ from costmodel.latency.graph_network import UNKNOWN_WORD, GraphNetwork, Nodes
 from costmodel.latency.launch_graph import LaunchGraph
 from costmodel.latency.plan_times import PlanTimes
 from costmodel.models.library.prediction import KernelPrediction
+from costmodel.models.library.rates import Rates
 from costmodel.models.network import seeded
 from costmodel.models.provenance import Provenance
 from costmodel.models.storage import State, read_description, write_model
@@ -25,7 +26,7 @@ KIND = "network graph"
 SOURCE = "graph model"  # of the rows that it has corrected
 MEMBERS = 3
 FEATURES = len(SHAPE_FEATURES) + 3  # with the shares of three parts in the planned time
-HALF_DTYPES = ("float16", "bfloat16")
+HALF_DTYPES = {"float16", "bfloat16"}
 # The factor by which a new GPU's overall speed may differ from its plans'. It is rounded from what
 # `benchmarks/graph_model.py calibrate` finds.
 DEVICE_SPREAD = 1.2
@@ -49,10 +50,11 @@ class PlannedGraph:
     times: PlanTimes
 
 
-def convolves_half_images(graph: LaunchGraph) -> bool:
-    """Whether it has a 16-bit convolution of images, as the networks that the graph model learned from do."""
+def is_like_training(graph: LaunchGraph, gpu: Gpu) -> bool:
+    """Whether it convolves 16-bit images on NVIDIA's tensor cores, as the networks that the graph model saw do."""
     kernels = [launch.kernel for launch in graph.launches]
-    return any(isinstance(each, Convolution) and each.dtype in HALF_DTYPES and each.height > 1 for each in kernels)
+    dtypes = {each.dtype for each in kernels if isinstance(each, Convolution) and each.height > 1}
+    return gpu.maker == "nvidia" and any(Rates(gpu, dtype).uses_tensor_cores for dtype in dtypes & HALF_DTYPES)
 
 
 class GraphModel:

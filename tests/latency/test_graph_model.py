@@ -95,10 +95,12 @@ def test_a_saved_model_predicts_the_same_and_a_damaged_one_is_refused(model, tmp
         ({"autocast": True}, True),
         ({}, False),
         ({"autocast": True, "model": "analytic"}, False),
+        ({"autocast": True, "device": "mi300x"}, False),
+        ({"autocast": True, "device": "p4"}, False),
     ],
 )
 def test_the_shipped_model_corrects_networks_with_a_16_bit_convolution(settings, is_corrected):
-    rows = costmodel.predict_latency(network(1, 1), images(), device="a40", runtime="pytorch", **settings)
+    rows = costmodel.predict_latency(network(1, 1), images(), runtime="pytorch", **{"device": "a40", **settings})
     assert ("graph model" in set(rows["source"])) == is_corrected
 
 
