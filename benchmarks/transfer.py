@@ -41,6 +41,7 @@ METHODS = {
     "moses": Transfer(method="moses"),
     "moses, adversarial": Transfer(method="moses", adversarial=0.1),
     "joint": Transfer(method="joint"),
+    "auto": Transfer(method="joint"),
     "finetune, led": Transfer(method="finetune"),
     "moses, led": Transfer(method="moses"),
     "joint, led": Transfer(method="joint"),
@@ -93,7 +94,8 @@ class Study:
                 model = self._trained(kind, fold.source)
                 leader = model if method.endswith("led") else None
                 measured = measured_share(fold, share, leader, np.random.default_rng(seed))
-                model = METHODS[method].apply(model, measured, fold.source, Run(seed))
+                apply = METHODS[method].apply_unless_it_harms if method == "auto" else METHODS[method].apply
+                model = apply(model, measured, fold.source, Run(seed))
             scored += [Scored.of(model, group) for group in fold.test]
         return summarise(scored)
 
@@ -220,7 +222,7 @@ def roller_cases(seed: int) -> Iterator[Case]:
     for target in ROLLER_TARGETS:
         yield "offline", target, "mlp", "frozen", 0, 0
         yield "offline", target, "mlp", "scratch", 1, 0
-        for method in PLOTTED_METHODS:
+        for method in (*PLOTTED_METHODS, "auto"):
             yield "offline", target, "mlp", method, USUAL_SHARE, seed
 
 

@@ -3,7 +3,7 @@ defaults: [shared, _self_]
 model: transformer  # a saved neural model's folder, or a shipped one: mlp, transformer or gnn
 dataset: ???  # records of the new device
 out: ???  # the adapted model's folder
-method: auto  # joint, finetune, moses, scratch or frozen; auto is joint, or finetune without source records
+method: auto  # joint, finetune, moses, scratch or frozen; auto is the better of scratch and joint (or finetune)
 source: null  # for joint and adversarial: records that the model was trained on; by default the shipped ones
 test: auto  # networks or tasks to keep out, as for train
 steps: null  # by default ten passes over the records, and at least 200

@@ -34,9 +34,10 @@ def run(options: Options) -> None:
     transfer, source = chosen_transfer(options, model, **settings)
     prepare_folder(out, model.kind)  # better to fail now than after training
     log.begin(groups)
+    apply = transfer.apply_unless_it_harms if _is_auto(options) else transfer.apply
     with progress_bars() as progress:
-        adapted = transfer.apply(model, groups, source, Run(options.whole("seed"), progress, watch=log))
-    log.finish(f"{model.kind}, adapted by {transfer.method}")
+        adapted = apply(model, groups, source, Run(options.whole("seed"), progress, watch=log))
+    log.finish(f"{model.kind}, method={options.text('method')}")
     save_with_split(adapted, split, out)
 
 
@@ -51,9 +52,13 @@ def chosen_transfer(options: Options, model: CostModel, **settings: Any) -> tupl
     source = _source_groups(options, model)
     if source:
         return transfer, source
-    if options.text("method").lower() == "auto" and not options.given("source"):
+    if _is_auto(options) and not options.given("source"):
         return replace(transfer, method="finetune"), []
     raise ModelError(f"{transfer.method} needs records that the model was trained on; name them with source=")
+
+
+def _is_auto(options: Options) -> bool:
+    return options.text("method").lower() == "auto"
 
 
 def _asked_for(options: Options, auto_method: str, settings: dict[str, Any]) -> Transfer:

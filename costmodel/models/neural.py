@@ -107,9 +107,12 @@ class NeuralModel(CostModel):
         """Intervals from each program's prediction by the member that has not learned from it."""
         if examples.fold[0] == NO_FOLD or not self.predicts_latency:
             return {}
+        return fit_intervals(groups, np.exp(self.held_out_log_times(examples, progress)))
+
+    def held_out_log_times(self, examples: Examples, progress: Progress = silent) -> np.ndarray:
+        """Each program's prediction by the member that has not learned from it. The examples must have folds."""
         corrections = self.network.infer(examples.arrays, progress)
-        held_out = corrections[examples.fold, np.arange(len(examples))]
-        return fit_intervals(groups, np.exp(held_out + examples.log_estimate))
+        return corrections[examples.fold, np.arange(len(examples))] + examples.log_estimate
 
     def save_weights(self, folder: Path) -> State:
         sha256 = write_weights(folder, self.network)

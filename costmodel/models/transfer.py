@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from costmodel.data.groups import Group
+from costmodel.models.curves import CurvePoint
 from costmodel.models.errors import ModelError, require_counts, require_positive
 from costmodel.models.examples import Examples
 from costmodel.models.interface import CostModel, Run, fit_model
+from costmodel.models.metrics import Scored
 from costmodel.models.network import Network, batch_of
 from costmodel.models.neural import NeuralModel
 from costmodel.models.trainer import Recipe, on_training_device, optimise, steps_in_epoch
@@ -22,6 +25,11 @@ TARGET_SHARE = 0.5  # of the lists in joint training
 MAX_SOURCE_PROGRAMS = 200  # of each source task, which is enough to keep what was learned from it
 ADVERSARY_PROGRAMS = 64  # of each side, in a step
 ADVERSARY_LEARNING_RATE = 0.1
+# A transfer is kept if its rank error is at most this share of a new model's. Validation flatters it, since it knows
+# the tasks from its own device, and a sample hardly shows the wrong favourites that it brings from there.
+MAX_ERROR_SHARE = 0.9
+MIN_PROGRAMS_TO_JUDGE = 200  # with fewer, the transfer is kept
+MIN_RANKED_PROGRAMS = 3  # of a task whose order is judged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +89,29 @@ class Transfer:
         adapted.provenance = model.provenance.after([*target, *source], run.seed, note, intervals)
         return adapted
 
+    def apply_unless_it_harms(
+        self, model: CostModel, target: Sequence[Group], source: Sequence[Group] = (), run: Run | None = None
+    ) -> CostModel:
+        """As `apply`, but returns a model trained from scratch unless the transfer clearly ranks the target better."""
+        run = run or Run()
+        adapted = self.apply(model, target, source, run)
+        if sum(len(group.schedules) for group in target) < MIN_PROGRAMS_TO_JUDGE:
+            return adapted
+        points: list[CurvePoint] = []
+        fresh = replace(self, method="scratch").apply(model, target, run=replace(run, watch=points.append))
+        adapted_error, fresh_error = (_held_out_rank_error(require_neural(each), target) for each in (adapted, fresh))
+        if np.isnan(fresh_error) or adapted_error <= MAX_ERROR_SHARE * fresh_error:
+            return adapted
+        if run.watch:  # the curves are to be those of the model that is kept
+            for point in points:
+                run.watch(point)
+        note = (
+            f"Trained from scratch, since {self.method} ranked held-out programs hardly better, or worse: a rank "
+            f"correlation of {1 - adapted_error:.2f} against {1 - fresh_error:.2f}. {fresh.provenance.note}"
+        )
+        fresh.provenance = replace(fresh.provenance, note=note)
+        return fresh
+
     def recipe(self, phases: int, steps: int) -> Recipe:
         """The recipe for so many phases of so many steps."""
         recipe = Recipe(epochs=phases, steps=steps, learning_rate=self.learning_rate)
@@ -138,6 +169,18 @@ def recentre(network: Network, examples: Examples) -> None:
     """
     errors = examples.log_latency - examples.log_estimate - network.infer(examples.arrays).mean(0)
     network.shift(float(np.median(errors)))
+
+
+def _held_out_rank_error(model: NeuralModel, target: Sequence[Group]) -> float:
+    """1 less the tasks' mean rank correlation, each by the member that has not learned from it. NaN if none has one."""
+    examples = model.examples(target)
+    predictions = np.split(np.exp(model.held_out_log_times(examples)), examples.bounds[1:-1])
+    correlations = [
+        Scored(group, predicted_us).rank_correlation()
+        for group, predicted_us in zip(target, predictions, strict=True)
+        if len(predicted_us) >= MIN_RANKED_PROGRAMS
+    ]
+    return 1 - float(pd.Series(correlations, dtype=float).mean())
 
 
 def _sampled(source: Sequence[Group], seed: int) -> list[Group]:

@@ -168,10 +168,8 @@ def test_a_networks_budget_can_be_shared(run, tmp_path):
 def test_a_transferred_model_is_scored_on_the_tasks_that_it_has_not_seen(run, tmp_path, method):
     store(tmp_path / "data", [row(index, task=f"linear-{m}x64x64") for m in range(64, 74) for index in range(8)])
     assert run("transfer", "model=mlp", "dataset=data", f"method={method}", "steps=10", "out=model")[0] == 0
-    assert (
-        f"Adapted by {method.replace('auto', 'joint')}"
-        in read_json(tmp_path / "model/model.json")["provenance"]["note"]
-    )
+    note = read_json(tmp_path / "model/model.json")["provenance"]["note"]
+    assert f"Adapted by {method.replace('auto', 'joint')}" in note
     assert "2 unseen tasks" in run("evaluate", "dataset=data", "model=model")[1]
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -46,6 +48,17 @@ def test_a_few_records_correct_a_model_and_leave_the_original(model, source, tar
     assert set(adapted.provenance.devices) == {"h200", "h200-32sm"} and {*adapted.provenance.tasks} > {
         *model.provenance.tasks
     }
+
+
+@pytest.mark.parametrize("misleading", [False, True])
+def test_a_transfer_that_harms_gives_way_to_training_from_scratch(model, target, misleading):
+    few = target[::4]
+    if misleading:  # on this made-up device, what was fastest is slowest
+        few = [replace(group, latency_us=group.latency_us.mean() ** 2 / group.latency_us) for group in few]
+    points = []
+    kept = Transfer(steps=60).apply_unless_it_harms(model, few, run=Run(watch=points.append))
+    assert kept.provenance.note.startswith("Trained from scratch" if misleading else "Adapted by finetune")
+    assert ("h200" in kept.provenance.devices, points[-1].total) == ((False, 4) if misleading else (True, 10))
 
 
 @pytest.mark.parametrize("kind", ["mlp", "transformer", "gnn"])
