@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from collectors.builder import Executable
 from collectors.device import Target
+from collectors.targets import find_targets
 from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, Node, SameTensor, View
 from costmodel.graphs.launching import Workspace
 from costmodel.graphs.memory import arena_offsets
@@ -110,7 +111,7 @@ class Execution:
             return binding
         for stale in [key for key, other in lane.bindings.items() if key == addresses or other.expired]:
             del lane.bindings[stale]
-        watch = VersionWatch(watched) if self.graph.weights.promised else ContentWatch(watched)
+        watch = self._watch(watched)
         storages = [StorageWeakRef(weight.untyped_storage()) for weight in weights]
         binding = lane.bindings[addresses] = Binding(self._prepare(arguments), watch, storages)
         if len(lane.bindings) > MAX_BINDINGS:
@@ -142,6 +143,13 @@ class Execution:
             else:
                 outputs.append(output)
         return outputs
+
+    def _watch(self, weights: Sequence[torch.Tensor]) -> WeightWatch:
+        if self.graph.weights.promised or not weights:
+            return VersionWatch(weights)
+        # A graph on a GPU may also have some weights on the host.
+        host = self._target if self.device.type == "cpu" else find_targets("cpu:1")[0]
+        return ContentWatch(weights, host.device)
 
     def _prepared_from(self) -> set[Buffer]:
         """The buffers that folding and packing read."""

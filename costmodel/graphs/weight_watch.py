@@ -1,10 +1,9 @@
 """Decides which weights are frozen, and tells when their folded and packed copies have gone stale.
 
 PyTorch counts no write through `.data` or NumPy, by a fused optimiser, or to a tensor made in inference mode. So unless
-the user promises to make no such write, a frozen weight is compared with a copy at each call.
+the user promises to make no such write, a frozen weight's checksum is taken at each call.
 """
 
-import ctypes
 import math
 from collections.abc import Collection, Sequence
 from itertools import compress
@@ -14,10 +13,12 @@ from typing import Any, Literal, Protocol
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from collectors.device import Device
+from costmodel.backends.cpu.checksum import Checksum
 from costmodel.graphs.graph import Weights
 from costmodel.graphs.recorder import is_plain
 
-MAX_SMALL_WEIGHT_BYTES = 64 << 10  # comparing this much takes about as long as one call into PyTorch
+MAX_SMALL_WEIGHT_BYTES = 64 << 10  # a checksum of this much takes about as long as one call into PyTorch
 
 Freezing = Literal["auto"] | bool
 
@@ -25,16 +26,16 @@ Freezing = Literal["auto"] | bool
 def frozen_weights(arguments: Sequence[Any], positions: Collection[int], freezing: Freezing) -> Weights:
     """Decides which of the weights at these positions are frozen. True is the user's promise, and freezes all."""
     if freezing == "auto":
-        frozen = frozenset(position for position in positions if _is_worth_comparing(arguments[position]))
+        frozen = frozenset(position for position in positions if _is_worth_watching(arguments[position]))
         return Weights(frozenset(positions), frozen)
     return Weights(frozenset(positions), frozenset(positions if freezing else ()), promised=True)
 
 
-def _is_worth_comparing(weight: torch.Tensor) -> bool:
-    """Whether comparing a weight at each call costs less than preparing it again.
+def _is_worth_watching(weight: torch.Tensor) -> bool:
+    """Whether taking a weight's checksum at each call costs less than preparing it again.
 
     A GEMM packs a large matrix about as quickly as it reads it, but a filter with a window is slow to rearrange. On a
-    GPU, each call would have to wait for the comparison's answer.
+    GPU, each call would have to wait for the answer.
     """
     if not weight.is_cpu or not is_plain(weight):
         return False
@@ -48,15 +49,14 @@ class WeightWatch(Protocol):
 
 
 class ContentWatch:
-    """Notices every write to CPU weights, since it compares all their bytes with a copy."""
+    """Notices any write to CPU weights, by a checksum of all their bytes. It does not keep them alive."""
 
-    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        # These views do not keep the weights alive.
-        self._views = [(ctypes.c_char * _span_bytes(weight)).from_address(weight.data_ptr()) for weight in weights]
-        self._copies = list(map(bytes, self._views))
+    def __init__(self, weights: Sequence[torch.Tensor], host: Device) -> None:
+        self._checksum = Checksum([(weight.data_ptr(), _span_bytes(weight)) for weight in weights], host)
+        self._first = self._checksum()
 
     def has_changed(self, weights: Sequence[torch.Tensor]) -> bool:
-        return not all(map(bytes.startswith, self._copies, self._views))  # one `memcmp` each, which `==` is not
+        return self._checksum() != self._first
 
 
 class VersionWatch:
