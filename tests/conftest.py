@@ -10,6 +10,7 @@ from cuda.bindings import driver
 from hypothesis import HealthCheck, settings
 
 from collectors.collector import Collector
+from collectors.records import measured_columns
 from collectors.targets import find_targets
 
 ROOT = Path(__file__).parents[1]
@@ -46,6 +47,12 @@ def own_cache(tmp_path_factory):
                 shared.mkdir(exist_ok=True)
                 (cache / name).symlink_to(shared)
         yield
+
+
+@pytest.fixture
+def quiet_host(monkeypatch):
+    """A busy neighbour can flag every row of a small task, which then leaves nothing to learn from."""
+    monkeypatch.setattr("collectors.job.measured_columns", lambda *given: measured_columns(*given) | {"flags": None})
 
 
 @pytest.fixture

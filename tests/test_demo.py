@@ -2,14 +2,13 @@ import json
 import subprocess
 
 import costmodel
-from collectors.records import measured_columns
 from costmodel.cli import demo
 from tests.support import ROOT
 
 SMALL_LAYERS = ("linear-8x32x64", "linear-16x64x32")
 
 
-def test_the_demo_collects_trains_and_tunes(tmp_path, monkeypatch, capsys):
+def test_the_demo_collects_trains_and_tunes(tmp_path, monkeypatch, capsys, quiet_host):
     """On smaller layers, and with fewer programs."""
     layers = demo.sampled_layers
 
@@ -20,8 +19,6 @@ def test_the_demo_collects_trains_and_tunes(tmp_path, monkeypatch, capsys):
 
     for name, value in {"sampled_layers": small_layers, "EPOCHS": 1, "TRIALS": 2, "ROUNDS": 1}.items():
         monkeypatch.setattr(demo, name, value)
-    # A busy host may flag every row, which would leave nothing to learn from.
-    monkeypatch.setattr("collectors.job.measured_columns", lambda *given: measured_columns(*given) | {"flags": None})
     demo.main(tmp_path)
 
     (folder,) = tmp_path.iterdir()

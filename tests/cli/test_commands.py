@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 
 import costmodel
-from collectors.records import measured_columns
 from costmodel.cli.main import COMMANDS
 from costmodel.models.library.model import GENERAL_SHARE
 from tests.command_line import run_command
@@ -18,7 +17,7 @@ from tests.support import H100, ROOT, row, store
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch, quiet_host):
     """Runs a command in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
     return run_command
@@ -45,13 +44,7 @@ assert not {{"torch", "cupy"}} & set(sys.modules)
     )
 
 
-@pytest.fixture
-def quiet_host(monkeypatch):
-    """A busy neighbour can flag every row of a small task, which then leaves nothing to learn from."""
-    monkeypatch.setattr("collectors.job.measured_columns", lambda *given: measured_columns(*given) | {"flags": None})
-
-
-@pytest.mark.usefixtures("quiet_host", "short_epochs")
+@pytest.mark.usefixtures("short_epochs")
 def test_the_whole_loop_on_our_kernels(run, tmp_path):
     (tmp_path / "my tasks.csv").write_text(
         "Task;Network\n" + "".join(f"linear-{m}x40x50;net{m % 2}\n" for m in range(30, 36))
@@ -69,7 +62,7 @@ def test_the_whole_loop_on_our_kernels(run, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"my tasks.csv", "données (1)", "model", "scores", "tuned"}
 
 
-@pytest.mark.usefixtures("quiet_host", "short_epochs")
+@pytest.mark.usefixtures("short_epochs")
 def test_the_whole_loop_on_a_users_kernel(run, tmp_path):
     kernel = f"kernel={ROOT / 'examples/transpose.py'}"
     assert run("collect", kernel, "programs=5", "device=cpu", "out=data")[0] == 0
