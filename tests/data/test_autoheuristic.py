@@ -91,6 +91,7 @@ def test_a_log_as_a_spreadsheet_saves_it_reads_like_the_clean_one(imported, save
         (lambda log: log.replace("\nm,", "\nrows,"), "lacks the column m"),
         (lambda log: log + "\n64,64", "malformed rows: 4"),
         (lambda log: log.replace("\n512,", "\nnan,"), "malformed rows: 3"),
+        (lambda log: log.replace(",2048,", ",2.048,"), "malformed rows: 3"),
     ],
 )
 def test_damage_is_named(imported, damaged, cause):

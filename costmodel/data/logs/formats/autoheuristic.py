@@ -27,6 +27,8 @@ TRITON_CHOICE = re.compile(r"type=triton((_[A-Za-z-]+=-?\d{1,9})+)")
 KNOB_NAMES = {"BLOCK-M": "bm", "BLOCK-N": "bn", "BLOCK-K": "bk", "numstages": "stages", "numwarps": "warps"}
 ABSENT_KNOB = -1
 DTYPE_COLUMNS = ("dtype", "mat1_dtype")
+SIZE_FEATURE = re.compile(r"[a-z]|.*(stride|length).*")  # others, such as an intensity, may have decimals
+GROUPED_DIGITS = re.compile(r"\d{1,3}[.,]\d{3}")  # a spreadsheet's 1.024 must not be read as about 1
 NEARBY_FOLDERS = 2  # whose names may say which GPU it was
 CACHED_CELLS = 1024  # a log repeats its choices, and a task's rows lie together
 
@@ -111,7 +113,7 @@ def _metadata(text: str) -> Metadata | None:
 def _task_columns(metadata: Metadata, cells: Sequence[str]) -> Row:
     """A task's name has its sizes, and then its layout and dtypes, in which its twins differ."""
     count = len(metadata.numerical)
-    numbers = dict(zip(metadata.numerical, map(_number, cells[:count]), strict=True))
+    numbers = {name: _number(name, cell) for name, cell in zip(metadata.numerical, cells[:count], strict=True)}
     words = dict(
         zip(metadata.categorical, (cell.lower().removeprefix("torch.") for cell in cells[count:]), strict=True)
     )
@@ -128,9 +130,9 @@ def _task_columns(metadata: Metadata, cells: Sequence[str]) -> Row:
     return {"task": printable(name), "dtype": dtype, "sizes": canonical(sizes)}
 
 
-def _number(cell: str) -> float:
+def _number(feature: str, cell: str) -> float:
     number = decimal(cell)
-    if not math.isfinite(number):
+    if not math.isfinite(number) or (SIZE_FEATURE.fullmatch(feature) and GROUPED_DIGITS.fullmatch(cell)):
         raise ValueError(f"{cell} is no size")
     return int(number) if number.is_integer() else number
 
