@@ -95,7 +95,7 @@ def test_a_task_that_does_not_fit_is_reported_and_the_rest_is_collected(tmp_path
 
 
 def test_kills_at_random_moments(tmp_path):
-    moments, arguments = random.Random(0), collect(tmp_path, "programs=50")
+    moments, arguments = random.Random(0), collect(tmp_path, "programs=80")
     for _ in range(4):
         before = len(list_shards(tmp_path))
         with subprocess.Popen([*COMMAND, *arguments], env={**os.environ, "MARK": str(tmp_path)}) as process:
@@ -105,7 +105,7 @@ def test_kills_at_random_moments(tmp_path):
         assert not pd.read_parquet(tmp_path).duplicated(list(KEY)).any()
         wait_until(lambda: not processes_with(f"MARK={tmp_path}"))
     assert command(*arguments).returncode == 0
-    assert_whole(tmp_path, 12 * 50)
+    assert_whole(tmp_path, 12 * 80)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name)
