@@ -15,10 +15,11 @@ import numpy as np
 
 from costmodel.cli.display import progress_bars
 from costmodel.latency.graph_model import GraphSettings
-from costmodel.latency.graph_training import COVERAGE, train_graph_model
+from costmodel.latency.graph_training import train_graph_model
 from costmodel.latency.timed.boards import TEST_FOLD, fold, gpu_splits
 from costmodel.latency.timed.networks import plan_networks
 from costmodel.latency.timed.timm_tables import CREDIT, timm_timings
+from costmodel.models.validation import COVERAGE
 
 VALIDATION_FOLD = 1
 CHANGES = ({}, {"rounds": 0}, {"width": 32}, {"shrinkage": 0.1})

@@ -5,7 +5,6 @@ import os
 import re
 import tempfile
 import uuid
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -19,28 +18,31 @@ from costmodel.backends.cuda.triton_gemm import FAMILY, TritonGemm
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.data.groups import Group, load_groups
 from costmodel.data.logs.importer import import_logs
+from costmodel.data.splits import fold_of
 from costmodel.kernels.plan import ceil_div
-from costmodel.models.interface import Run, fit_model
+from costmodel.models.interface import CostModel, Run, fit_model
 from costmodel.models.metrics import Scored
 from costmodel.models.registry import model_class
 from costmodel.search.gemm_prior import GemmPrior
 from costmodel.search.shapes import Problem, ShapeSearch
 
 GEMM_LOG = re.compile(r".*_mm\.txt(\.xz)?")
-TEST_MODULUS = 4
+FOLDS = 4
+TEST_FOLD = 0
+VALIDATION_FOLD = 1
 TOP_KS = (1, 3)
 ALL_ROWS = 10**8
 
 Scores = Iterator[tuple[str, Group, list[float]]]  # a picker's name, a task, and its score for each of TOP_KS
 
 
-def product_of(group: Group) -> TritonGemm:
+def gemm_of(group: Group) -> TritonGemm:
     return TritonGemm.of_sizes(dict(group.task.sizes))
 
 
-def is_test(group: Group, remainder: int = 0) -> bool:
-    product = product_of(group)
-    return zlib.crc32(f"{product.m}x{product.n}x{product.k}".encode()) % TEST_MODULUS == remainder
+def fold(group: Group) -> int:
+    gemm = gemm_of(group)
+    return fold_of(f"{gemm.m}x{gemm.n}x{gemm.k}", FOLDS)
 
 
 def triton_groups(dataset: Path) -> list[Group]:
@@ -51,8 +53,12 @@ def triton_groups(dataset: Path) -> list[Group]:
 
 
 def prior_of(group: Group, model: str | None = None) -> GemmPrior:
-    product = product_of(group)
-    return GemmPrior(device=group.device, item_bytes=product.item_bytes, tensor_cores=product.tensor_cores, model=model)
+    gemm = gemm_of(group)
+    return GemmPrior(device=group.device, item_bytes=gemm.item_bytes, tensor_cores=gemm.tensor_cores, model=model)
+
+
+def predictions_us(model: CostModel, group: Group) -> np.ndarray:
+    return model.predict(group.task, group.device, group.schedules)
 
 
 def ranked_by(name: str, costs: Callable[[Group], np.ndarray], test: list[Group]) -> Scores:
@@ -63,6 +69,7 @@ def ranked_by(name: str, costs: Callable[[Group], np.ndarray], test: list[Group]
 
 def baselines(training: list[Group], test: list[Group]) -> Scores:
     for group in test:
+        # `random_us` gives the expected least of k values, which for negated speeds is the expected best speed.
         negated_speeds = replace(group, latency_us=-group.latency_us.min() / group.latency_us)
         yield "A random pick", group, [-Scored(negated_speeds, group.latency_us).random_us(k) for k in TOP_KS]
     speed_sums = defaultdict(float)
@@ -91,11 +98,11 @@ def pruner(test: list[Group], shapes: int) -> Scores:
         run = uuid.uuid4().hex
         for device in sorted({group.device.name for group in test}):
             for group in [group for group in shuffled if group.device.name == device][:shapes]:
-                product = product_of(group)
+                gemm = gemm_of(group)
                 times_us = dict(zip(group.schedules, map(float, group.latency_us), strict=True))
-                blocks = {each: ceil_div(product.m, each["bm"]) * ceil_div(product.n, each["bn"]) for each in times_us}
-                problem = Problem({"M": product.m, "N": product.n, "K": product.k}, blocks, group.device.units)
-                kernel = [run, device, group.task.dtype, product.tensor_cores]
+                blocks = {each: ceil_div(gemm.m, each["bm"]) * ceil_div(gemm.n, each["bn"]) for each in times_us}
+                problem = Problem({"M": gemm.m, "N": gemm.n, "K": gemm.k}, blocks, group.device.units)
+                kernel = [run, device, group.task.dtype, gemm.tensor_cores]
                 search = ShapeSearch(kernel, prior_of(group) if has_prior else None)
                 tried = search.search(problem, max(TOP_KS), times_us.get, np.random.default_rng(0))
                 yield name, group, [group.latency_us.min() / min(map(times_us.get, tried[:k])) for k in TOP_KS]
@@ -117,11 +124,9 @@ def main() -> None:
             for log in sorted(path for path in options.logs.iterdir() if GEMM_LOG.fullmatch(path.name)):
                 import_logs(log, options.dataset, progress=progress)
         groups = triton_groups(options.dataset)
-        training = [group for group in groups if not is_test(group)]
-        test = [group for group in groups if is_test(group)]
-        if options.validate:
-            test = [group for group in training if is_test(group, remainder=1)]
-            training = [group for group in training if not is_test(group, remainder=1)]
+        scored_fold = VALIDATION_FOLD if options.validate else TEST_FOLD
+        training = [group for group in groups if fold(group) not in (TEST_FOLD, scored_fold)]
+        test = [group for group in groups if fold(group) == scored_fold]
 
         def add(scores: Scores) -> None:
             for done, (name, group, values) in enumerate(scores, 1):
@@ -136,8 +141,7 @@ def main() -> None:
         for kind in options.models:
             for seed in range(options.seeds):
                 model = fit_model(model_class(kind)(), training, Run(seed, progress))
-                predict = partial(lambda model, group: model.predict(group.task, group.device, group.schedules), model)
-                add(ranked_by(f"{kind}, trained on both GPUs", predict, test))
+                add(ranked_by(f"{kind}, trained on both GPUs", partial(predictions_us, model), test))
     table = pd.DataFrame(rows, columns=["picker", "score", "value"])
     means = table.pivot_table("value", "picker", "score", sort=False)
     show_table(means.reset_index(), f"Replayed: {len(test):,} tasks; best time over the best of k picks")

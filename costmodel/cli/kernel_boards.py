@@ -30,7 +30,6 @@ from costmodel.models.library.records import load_kernel_groups
 from costmodel.models.transfer import Transfer
 
 CREDIT = "aiconfigurator's tables (NVIDIA, Apache-2.0)"
-COVERAGE_HEADING = "In the 90% interval"
 
 Config = dict[str, Any]  # a part of conf/leaderboard/config.yaml
 
@@ -79,6 +78,14 @@ def kernel_tables(
     return {f"{TEST_DTYPE} {title}: {CREDIT}, one seed": _table(rows) for title, rows in frames.items() if len(rows)}
 
 
+def error_cells(model: str, mean: float, by_gpu: pd.Series) -> dict[str, str]:
+    return {"Model": model, "Mean error": f"{mean:.1%}", **by_gpu.map("{:.1%}".format)}
+
+
+def coverage_cell(mean: float, by_gpu: pd.Series) -> dict[str, str]:
+    return {"In the 90% interval": f"{mean:.1%} ({by_gpu.min():.0%} to {by_gpu.max():.0%})"}
+
+
 def _adaptation(chosen: bool = False, **settings: Any) -> Adaptation:
     return Adaptation(Transfer(**settings), chosen)
 
@@ -88,10 +95,10 @@ def _table(scores: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for name, own in scores.groupby("Model", sort=False):
         errors = _mean_by_gpu(own, "error")
-        row = {"Model": str(name), "Mean error": f"{errors.mean():.1%}", **errors.map("{:.1%}".format)}
+        row = error_cells(str(name), errors.mean(), errors)
         if "coverage" in own and own["coverage"].notna().all():
             coverage = _mean_by_gpu(own, "coverage")
-            row[COVERAGE_HEADING] = f"{coverage.mean():.1%} ({coverage.min():.0%} to {coverage.max():.0%})"
+            row |= coverage_cell(coverage.mean(), coverage)
         rows.append(row)
     return pd.DataFrame(rows).fillna("")
 

@@ -8,7 +8,7 @@ import pandas as pd
 from collectors.errors import UserError
 from collectors.files import write_text
 from collectors.progress import Progress
-from costmodel.cli.kernel_boards import COVERAGE_HEADING
+from costmodel.cli.kernel_boards import coverage_cell, error_cells
 from costmodel.cli.options import Options, whole
 from costmodel.latency.timed.boards import neusight_boards, timm_boards
 from costmodel.latency.timed.timm_tables import timm_timings
@@ -27,13 +27,12 @@ def network_tables(config: dict[str, Any], options: Options, out: Path, progress
         raise UserError(f"a board's networks are {source!r}, but must be neusight or timm")
     predictions = pd.concat(board.assign(board=name) for name, board in boards.items())
     write_text(out / f"{source}.csv", predictions.to_csv(index=False))
-    return {
-        f"{config.get('title', source)}, {name}: {(board['model'] == 'roofline').sum():,} timings, one seed": _table(
-            board
-        )
-        for name, board in boards.items()
-        if len(board)
-    }
+    tables = {}
+    for name, board in boards.items():
+        if len(board):
+            timings = (board["model"] == "roofline").sum()  # which predicts each of them once
+            tables[f"{config.get('title', source)}, {name}: {timings:,} timings, one seed"] = _table(board)
+    return tables
 
 
 def _table(board: pd.DataFrame) -> pd.DataFrame:
@@ -41,11 +40,9 @@ def _table(board: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for name, own in board.groupby("model", sort=False):
         errors = (own["predicted_us"] / own["measured_us"] - 1).abs()
-        by_gpu = errors.groupby(own["gpu"]).mean().map("{:.1%}".format)
-        row = {"Model": str(name), "Mean error": f"{errors.mean():.1%}", **by_gpu}
+        row = error_cells(str(name), errors.mean(), errors.groupby(own["gpu"]).mean())
         if own["low_us"].notna().all():
             inside = own["measured_us"].between(own["low_us"], own["high_us"])
-            coverage = inside.groupby(own["gpu"]).mean()
-            row[COVERAGE_HEADING] = f"{inside.mean():.1%} ({coverage.min():.0%} to {coverage.max():.0%})"
+            row |= coverage_cell(inside.mean(), inside.groupby(own["gpu"]).mean())
         rows.append(row)
     return pd.DataFrame(rows).fillna("")

@@ -88,8 +88,8 @@ def task_index(dataset: Dataset, cache: str | None = None) -> pd.DataFrame:
         require_shards(dataset)
         wanted = f"{cache} measurements" if cache else "measurements"
         raise DatasetError(
-            f"the dataset has no successful {wanted}. Rows that are flagged, as on a busy host, do not count, and a "
-            "library's count only with runtime=pytorch; `costmodel dataset summary` shows what it has"
+            f"the dataset has no successful {wanted}. Flagged rows, as from a busy host, do not count, and timings of "
+            "library kernels count only with runtime=pytorch; `costmodel dataset summary` shows what it has"
         )
     return with_memberships(index, read_networks(locate(dataset)))
 

@@ -11,6 +11,7 @@ from costmodel.models.library.rates import LAUNCH_US
 
 MAX_LOG_FACTOR = 3.0
 UNKNOWN_WORD = 0
+EMBEDDING_DEVIATION = 0.3  # of the embeddings' first values
 
 
 class Nodes(NamedTuple):
@@ -50,7 +51,7 @@ class GraphNetwork(nn.Module):
         self.head = nn.Sequential(nn.SiLU(), nn.Linear(width, width), nn.SiLU())
         self.out = nn.Linear(width, 1)
         with torch.no_grad():
-            self.words.weight.mul_(0.3)
+            self.words.weight.mul_(EMBEDDING_DEVIATION)
             self.out.weight.zero_()
             self.out.bias.zero_()
 

@@ -18,13 +18,13 @@ from costmodel.latency.timed.networks import TimedNetwork
 from costmodel.models.network import one_thread, seeded
 from costmodel.models.provenance import Provenance
 from costmodel.models.trainer import Recipe
+from costmodel.models.validation import COVERAGE
 
 NETWORKS_PER_STEP = 24
 MIN_ARCHITECTURES = 2  # that have a word, or it would only name one of them
 HIDDEN_GPU_SHARE = 0.3  # of the networks of a step, so that it learns what to say of a GPU that it has not seen
 QUADRATIC_ERROR = 0.03  # the loss is linear in a larger logarithmic error, since the tables have outliers
 WEIGHT_DECAY = 0.05
-COVERAGE = 0.9
 
 
 @one_thread()

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -28,7 +27,6 @@ def train(
     cache: str | None = None,
     max_rows: int = MAX_ROWS,
     seed: int = 0,
-    checkpoint: Path | None = None,
     progress: Progress = silent,
 ) -> Split:
     """Trains the model in place on all but the test tasks, and returns the split.
@@ -36,7 +34,7 @@ def train(
     `test` names networks, tasks or devices, and by default takes the usual split. Past `max_rows` a sample is read.
     """
     split, groups = training_groups(dataset, test, cache, max_rows, seed)
-    fit_model(model, groups, Run(seed, progress, checkpoint))
+    fit_model(model, groups, Run(seed, progress))
     return split
 
 

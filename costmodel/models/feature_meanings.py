@@ -103,7 +103,7 @@ FACTS = {
     "run": "the tile's values that lie together in memory",
     "scheduler_fill": "how evenly the resident warps fall on an SM's schedulers",
     "serial_steps": "the steps of K that the busiest SM runs one after another",
-    "slowdown": "how much longer Triton takes than our like kernel, for want of a pipeline or of registers",
+    "slowdown": "how much longer Triton takes than our kernel of the same tile, if it is not pipelined or spills",
     "spatial_axes": "the output's tiled axes",
     "spilled": "1 plus the registers that a thread spills",
     "step_cycles": "the estimated cycles of one step of K",

@@ -88,19 +88,19 @@ class Trees(CostModel):
         self._feature_names = feature_vocabulary(lowered)
         folds = assign_folds(groups)
         intervals: Intervals = {}
-        unwatched = replace(run, watch=None)  # the curves are of one growth: the validated one, or else the last
+        is_validated = folds.by == "task"
+        unwatched = replace(run, watch=None)  # the curves are of one fit: the validated one, or else the final one
         if folds.by:
             training, held_out = validation_split(groups, folds)
-            is_validated = folds.by == "task"
             self._grow(training, self.trees, run if is_validated else unwatched, held_out if is_validated else ())
             intervals = held_out_intervals(self, held_out)
-        if folds.by == "task":
+        if is_validated:
             count = self.booster.num_trees()
             note = f"Grew {count} of at most {self.trees} trees, chosen on the validation tasks."
         else:
             count = self.trees
             note = f"Grew a fixed {count} trees, with no validation tasks."
-        self._grow(groups, count, unwatched if folds.by == "task" else run)
+        self._grow(groups, count, unwatched if is_validated else run)
         return Provenance().after(groups, run.seed, f"{note} {folds.note}", intervals)
 
     def _grow(self, groups: Sequence[Group], count: int, run: Run, stop_on: Sequence[Group] = ()) -> None:

@@ -134,18 +134,18 @@ def plans(task: Task, schedules: Sequence[Schedule], device: Device) -> Iterator
         elif isinstance(task, Operator) and family in VERSIONS:
             for planned_family, members, plan in OperatorPrograms(task).plans(first, knobs, device):
                 yield planned_family, positions[members], plan
-        elif product := _triton_product(task, first, device):
-            yield family, positions, product.plan(knobs, device)
+        elif gemm := _triton_gemm(task, first, device):
+            yield family, positions, gemm.plan(knobs, device)
         else:
             yield learned_family(task, family), positions, knob_plan(knobs)
 
 
 def has_plan(task: Task, schedule: Schedule, device: Device) -> bool:
     """Our operators, TVM's traces and Triton's GEMMs have plans. Of other programs only the knobs are known."""
-    return task.is_operator or bool(schedule.skeleton or _triton_product(task, schedule, device))
+    return task.is_operator or bool(schedule.skeleton or _triton_gemm(task, schedule, device))
 
 
-def _triton_product(task: Task, schedule: Schedule, device: Device) -> triton_gemm.TritonGemm | None:
+def _triton_gemm(task: Task, schedule: Schedule, device: Device) -> triton_gemm.TritonGemm | None:
     is_config = schedule.family == triton_gemm.FAMILY and triton_gemm.is_plannable(schedule)
     is_choice = is_config or schedule.family == triton_gemm.OTHER_CHOICES
     if is_choice and isinstance(task, RecordedTask) and device.kind == "cuda" and device.units:

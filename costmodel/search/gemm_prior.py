@@ -37,21 +37,21 @@ class GemmPrior:
     def __call__(self, sizes: Mapping[str, Knob], configs: Sequence[Schedule]) -> np.ndarray | None:
         """Gives None unless the sizes have M, N and K, and every config has a block of each."""
         numbers = {name.lower(): size for name, size in sizes.items() if not isinstance(size, str)}
-        product = TritonGemm.of_sizes(numbers | {"item_bytes": self.item_bytes, "tensor_cores": self.tensor_cores})
+        gemm = TritonGemm.of_sizes(numbers | {"item_bytes": self.item_bytes, "tensor_cores": self.tensor_cores})
         renamed = [_gemm_knobs(config) for config in configs]
-        if product is None or not all(map(is_plannable, renamed)):
+        if gemm is None or not all(map(is_plannable, renamed)):
             return None
         knobs = knob_columns([Schedule.of(FAMILY, **{"splits": 1} | each) for each in renamed])
-        ours = product.our_knobs(knobs)
+        ours = gemm.our_knobs(knobs)
         schedules = [
-            Schedule.of(product.family.name, **{name: int(column[row]) for name, column in ours.items()})
+            Schedule.of(gemm.family.name, **{name: int(column[row]) for name, column in ours.items()})
             for row in range(len(configs))
         ]
-        planned = PlannedSchedules(product.task, self.device, schedules)
-        model = choose_predictor(product.task, self.device, self.model, planned).load()
-        predicted_us = model.predict(product.task, self.device, planned)
-        # The model has learned our kernels' quirks too, so it gets only half the say.
-        return np.sqrt(predicted_us * planned.lowered.estimate_us()) * product.slowdown(knobs)
+        planned = PlannedSchedules(gemm.task, self.device, schedules)
+        model = choose_predictor(gemm.task, self.device, self.model, planned).load()
+        predicted_us = model.predict(gemm.task, self.device, planned)
+        # The model has learned our kernels' quirks too, so it is averaged with the analytic estimate.
+        return np.sqrt(predicted_us * planned.lowered.estimate_us()) * gemm.slowdown(knobs)
 
 
 def device_for(gpu_name: str, units: int) -> Device:

@@ -4,6 +4,11 @@
 
 typedef uint32_t Word __attribute__((may_alias, aligned(1)));
 
+struct Problem {
+  int64_t chunks;
+  int64_t threads;
+};
+
 struct Chunk {
   const char* start;
   int64_t bytes;  // at most as many as the keys have
@@ -32,10 +37,9 @@ void kernel(void** arguments) {
   const struct Chunk* chunks = arguments[0];
   const uint32_t* keys = arguments[1];
   struct Checksum* checksums = arguments[2];
-  const int64_t count = ((const int64_t*)arguments[3])[0];
-  const int64_t threads = ((const int64_t*)arguments[3])[1];
-#pragma omp parallel for num_threads(threads) schedule(static) if (threads > 1)
-  for (int64_t i = 0; i < count; i++) {
+  const struct Problem p = *(const struct Problem*)arguments[3];
+#pragma omp parallel for num_threads(p.threads) schedule(static) if (p.threads > 1)
+  for (int64_t i = 0; i < p.chunks; i++) {
     const int64_t pairs = chunks[i].bytes / sizeof(uint64_t);
     uint64_t tail = 0;
     memcpy(&tail, chunks[i].start + pairs * sizeof(uint64_t), chunks[i].bytes % sizeof(uint64_t));

@@ -1,7 +1,7 @@
 """Plans for Triton's usual GEMM kernel, which works much as our `mma` and `simt` families do.
 
-A config has the knobs `bm`, `bn`, `bk`, `warps` and `stages`, and may have `splits`. It is planned as the schedule of
-ours that has the same tile, and is then charged for what Triton does otherwise.
+A config has the knobs `bm`, `bn`, `bk`, `warps` and `stages`, and may have `splits`. It is planned as our schedule of
+the same tile, and then slowed down if Triton would not pipeline it or would spill registers.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ import numpy as np
 
 from collectors.device import Device
 from costmodel.backends.cuda import costs, gemm
-from costmodel.backends.cuda.mma import MIN_WARP_TILE_SIDE, Mma
+from costmodel.backends.cuda.mma import MIN_WARP_TILE_SIDE, STAGES, Mma
 from costmodel.backends.cuda.simt import BASE_REGISTERS, REGISTERS_PER_COPY, Simt
 from costmodel.kernels.lowering.fusion import fusions
 from costmodel.kernels.plan import Column, Plan, ceil_div, knob_plan
@@ -23,8 +23,8 @@ from costmodel.tasks.operators import Linear
 FAMILY = "triton_gemm"
 OTHER_CHOICES = "inductor"  # the family of what Inductor may choose besides, such as cuBLAS
 KNOBS = ("bm", "bn", "bk", "warps", "stages")
-MIN_PIPELINED_STAGES = 3  # with fewer, Triton has one buffer, and loads wait for the products
-UNPIPELINED_SLOWDOWN = 1.5
+MIN_PIPELINED_STAGES = 3  # with fewer, Triton has one buffer, and loads do not overlap the MMAs
+UNPIPELINED_SLOWDOWN = 1.5  # chosen on the training shapes of benchmarks/triton_gemm.py
 FLOAT32_BYTES = 4
 MAX_KNOB = 4096
 WARPS = (1, 2, 4, 8, 16, 32)
@@ -35,7 +35,7 @@ USUAL_CONFIGS = knob_columns(
 
 @dataclass(frozen=True, kw_only=True)
 class TritonGemm:
-    """A product of an [M,K] and a [K,N] operand."""
+    """A GEMM of an [M,K] and a [K,N] operand."""
 
     m: int
     n: int
@@ -45,7 +45,7 @@ class TritonGemm:
 
     @classmethod
     def of_sizes(cls, sizes: Mapping[str, float]) -> "TritonGemm | None":
-        """The product of a recorded task, if its sizes describe one."""
+        """The GEMM of a recorded task, if its sizes describe one."""
         mnk = [sizes.get(name, 0) for name in "mnk"]
         item_bytes = int(sizes.get("item_bytes", gemm.OPERAND_BYTES))
         if not 1 <= item_bytes <= FLOAT32_BYTES or not all(1 <= size <= MAX_SIZE // FLOAT32_BYTES for size in mnk):
@@ -78,13 +78,13 @@ class TritonGemm:
         warps_m = np.minimum(2**halvings_of_m, np.minimum(knobs["warps"], ceil_div(bm, MIN_WARP_TILE_SIDE)))
         return tile | {
             "bk": self._in_float16(knobs["bk"]),
-            "stages": np.maximum(knobs["stages"], 2),
+            "stages": np.maximum(knobs["stages"], min(STAGES)),
             "warps_m": warps_m,
             "warps_n": np.minimum(knobs["warps"] // warps_m, bn),
         }
 
     def slowdown(self, knobs: Knobs) -> Column:
-        """How much longer than our kernel each config takes, for want of a pipeline or of registers."""
+        """How much longer than our kernel each config takes, if it is not pipelined or spills registers."""
         threads = _threads(knobs)
         copies = (knobs["bm"] + knobs["bn"]) * knobs["bk"] / threads
         per_copy = self.item_bytes / costs.REGISTER_BYTES if self.tensor_cores else REGISTERS_PER_COPY
@@ -93,7 +93,7 @@ class TritonGemm:
         return spilling * np.where(knobs["stages"] < MIN_PIPELINED_STAGES, UNPIPELINED_SLOWDOWN, 1)
 
     def plan(self, knobs: Knobs, device: Device) -> Plan:
-        """Of some configs. Another choice, which has no tile, is estimated as the best of a few usual configs."""
+        """Plans configs. A choice without a tile, such as cuBLAS, is estimated as the best of a few usual configs."""
         if "bm" not in knobs:
             return replace(knob_plan(knobs), time_us=self.plan(USUAL_CONFIGS, device).time_us.min())
         (stage,) = fusions(self.task)[0]

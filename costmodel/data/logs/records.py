@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from costmodel.data.logs.log_file import LogFile
 from costmodel.data.logs.report import ImportReport
 from costmodel.data.logs.rows import MALFORMED, Row, Unsupported
 
@@ -45,3 +46,14 @@ def converted(
         if in_a_row == MAX_MALFORMED_IN_A_ROW:
             numbers += ", and was read no further"
         complain(numbers)
+
+
+def table_rows(
+    file: LogFile, numbered_records: Iterable[tuple[int, Any]], convert: Callable[[Any], Row], report: ImportReport
+) -> Iterator[Row]:
+    """As `converted`, for the records of a table. The report is told the numbers of those that are malformed."""
+
+    def complain(numbers: str) -> None:
+        report.complain(file.place, f"has malformed rows: {numbers}")
+
+    return converted(numbered_records, convert, complain, report)

@@ -8,9 +8,8 @@ import pandas as pd
 
 from costmodel.latency.folded_graph import SHAPE_FEATURES
 from costmodel.latency.timed.networks import TimedNetwork
+from costmodel.models.library.boards import roofline_baseline_us
 
-PEAK_SHARE = 0.8
-LAUNCH_US = 3.0
 TREES = 300
 TREE_SETTINGS = {
     "objective": "l1",
@@ -23,7 +22,7 @@ TREE_SETTINGS = {
 
 
 def roofline_us(network: TimedNetwork) -> float:
-    """Each launch at 80% of the published peaks, plus 3 µs."""
+    """The sum of its launches' roofline baselines."""
     return float(_roofline_parts_us(network).sum())
 
 
@@ -39,7 +38,7 @@ def trees_us(training: Sequence[TimedNetwork], test: Sequence[TimedNetwork], see
 
 
 def _roofline_parts_us(network: TimedNetwork) -> np.ndarray:
-    return network.timing.graph.counts * (network.planned.times.roofline_us / PEAK_SHARE + LAUNCH_US)
+    return network.timing.graph.counts * roofline_baseline_us(network.planned.times.roofline_us)
 
 
 def _features(network: TimedNetwork) -> dict[str, float]:

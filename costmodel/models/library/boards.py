@@ -92,10 +92,13 @@ class KernelBoards:
         return [group.sample(MAX_GENERAL_KERNELS, self.run.seed) for group in self.groups]
 
 
+def roofline_baseline_us(at_peak_us: np.ndarray) -> np.ndarray:
+    """The `roofline` of every board, from each kernel's time at the published peaks."""
+    return at_peak_us / ROOFLINE_EFFICIENCY + ROOFLINE_LAUNCH_US
+
+
 def roofline_scores(groups: Sequence[KernelGroup]) -> list[Score]:
-    return [
-        _described(group, group.of_plans("roofline_us") / ROOFLINE_EFFICIENCY + ROOFLINE_LAUNCH_US) for group in groups
-    ]
+    return [_described(group, roofline_baseline_us(group.of_plans("roofline_us"))) for group in groups]
 
 
 def _measured_and_others(group: KernelGroup, chosen: bool, seed: int) -> tuple[KernelGroup, KernelGroup]:

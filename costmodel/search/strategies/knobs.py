@@ -60,9 +60,8 @@ class KnobSearch(ListedSearch):
             problem_numbers += [number] * len(other.schedules)
             predicted = _predicted_scores(other.predictions_us, len(other.schedules))
             expected = predicted.mean(1) if predicted.size else 0
-            self._related_errors = np.append(
-                self._related_errors, _scores(np.array(other.latencies_us, float)) - expected
-            )
+            errors = _scores(np.array(other.latencies_us, float)) - expected
+            self._related_errors = np.append(self._related_errors, errors)
             other_hints = _with_predictions(other.hints, predicted)
             missing = np.zeros(len(other.schedules))
             hints = {name: np.append(values, other_hints.get(name, missing)) for name, values in hints.items()}

@@ -14,7 +14,7 @@ from costmodel.data.logs.device_names import Hardware, file_stem
 from costmodel.data.logs.formats.interface import ImportContext
 from costmodel.data.logs.json_lines import parse_line
 from costmodel.data.logs.log_file import LogFile, printable
-from costmodel.data.logs.records import converted
+from costmodel.data.logs.records import table_rows
 from costmodel.data.logs.rows import MALFORMED, US_PER_MS, Row, canonical, failure_columns, success_columns
 from costmodel.data.logs.tables import Record, decimal, find_header, opening_text, table_records
 from costmodel.devices.catalog import catalogued_gpu
@@ -72,17 +72,14 @@ class AutoHeuristicFormat:
                 **_outcome_columns(decimal(record["feedback"])),
             }
 
-        def complain(numbers: str) -> None:
-            report.complain(file.place, f"has malformed rows: {numbers}")
-
-        return converted(table_records(file, header, report), row, complain, report)
+        return table_rows(file, table_records(file, header, report), row, report)
 
     def _device_columns(self, file: LogFile, arch: str) -> Row:
-        """The log has only the compute capability. A word of its path is believed if that GPU has the same."""
+        """The log has only the compute capability. A GPU that its path names is taken if it has that capability."""
         nearby = " ".join([*file.location.parts[-1 - NEARBY_FOLDERS : -1], file_stem(file)])
         gpus = {word: gpu for word in re.split(r"[^a-z0-9]+", nearby.lower()) if (gpu := _gpu_with(word, arch))}
         word = next(iter(gpus)) if len(gpus) == 1 else ""
-        hardware = Hardware(name=word and f"cuda {arch} {word}", target="cuda", arch=arch)
+        hardware = Hardware(name=f"cuda {arch} {word}" if word else "", target="cuda", arch=arch)
         columns = self._context.devices.of_folder(file, hardware)
         if gpu := catalogued_gpu(columns["device"]) or gpus.get(word):
             columns["device_spec"] = replace(gpu.device, name=columns["device"]).json
@@ -114,9 +111,8 @@ def _task_columns(metadata: Metadata, cells: Sequence[str]) -> Row:
     """A task's name has its sizes, and then its layout and dtypes, in which its twins differ."""
     count = len(metadata.numerical)
     numbers = {name: _number(name, cell) for name, cell in zip(metadata.numerical, cells[:count], strict=True)}
-    words = dict(
-        zip(metadata.categorical, (cell.lower().removeprefix("torch.") for cell in cells[count:]), strict=True)
-    )
+    categories = [cell.lower().removeprefix("torch.") for cell in cells[count:]]
+    words = dict(zip(metadata.categorical, categories, strict=True))
     strides = {name: size for name, size in numbers.items() if "stride" in name}
     shape = {name: size for name, size in numbers.items() if name not in strides}
     name = f"{AUTOHEURISTIC_PREFIX}{metadata.operator} {_listed(shape)}{VARIANT_SEPARATOR}{_listed(strides | words)}"

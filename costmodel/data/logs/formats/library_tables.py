@@ -8,7 +8,7 @@ from typing import Any
 from costmodel.data.logs.device_names import Hardware
 from costmodel.data.logs.formats.interface import ImportContext
 from costmodel.data.logs.log_file import LogFile
-from costmodel.data.logs.records import converted
+from costmodel.data.logs.records import table_rows
 from costmodel.data.logs.rows import US_PER_MS, Row, canonical, success_columns
 from costmodel.data.logs.tables import decimal
 from costmodel.devices.catalog import catalogued_gpu
@@ -43,7 +43,4 @@ def library_rows(
             **success_columns(US_PER_MS * decimal(record["latency"]), ()),
         }
 
-    def complain(numbers: str) -> None:
-        context.report.complain(file.place, f"has malformed rows: {numbers}")
-
-    return converted(numbered_records, row, complain, context.report)
+    return table_rows(file, numbered_records, row, context.report)
