@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from collectors.builder import Executable
+from collectors.builder import Builder, Executable
 from collectors.device import Target
 from collectors.targets import find_targets
 from costmodel.backends.registry import BACKENDS, backend_of
 from costmodel.graphs import passes
 from costmodel.graphs.comparison import LibraryComparison
-from costmodel.graphs.execution import Built, Execution
+from costmodel.graphs.execution import Built, BuiltRoutine, Execution
 from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, Node
 from costmodel.graphs.passes.selector import selected_passes
+from costmodel.graphs.routines.registry import routine_calls
 from costmodel.graphs.scratch_inputs import ScratchInputs
 from costmodel.graphs.tracing import Trace
 from costmodel.graphs.translation import call_key, translate
@@ -138,7 +139,20 @@ def compile_trace(
         # Where only GEMMs are compared, each has now had its turn.
         compares = backend_of(target.device).compares_every_operator
     built: dict[Node, Built] = {node: Built(task, inputs, programs[task]) for node, (task, inputs) in tasks.items()}
-    return CompiledGraph(Execution(graph, built, target, device), graph, names, frozenset(map(call_key, library)))
+    execution = Execution(graph, built, target, device, _built_routines(graph, target))
+    return CompiledGraph(execution, graph, names, frozenset(map(call_key, library)))
+
+
+def _built_routines(graph: Graph, target: Target) -> dict[LibraryNode, BuiltRoutine]:
+    calls = routine_calls(graph, target.device)
+    routines = {}
+    for (node, call), built in zip(
+        calls.items(), Builder().link([call.program for call in calls.values()]), strict=True
+    ):
+        if not isinstance(built, Executable):
+            raise TuningError(f"the routine for {node.label} does not build ({built.status}): {built.message}")
+        routines[node] = BuiltRoutine(call.buffers, built)
+    return routines
 
 
 def _build(schedules: Mapping[Operator, Schedule], runner: InProcessRunner) -> dict[Operator, Executable]:

@@ -15,7 +15,8 @@ from collectors.targets import find_targets
 from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, Node, SameTensor, View
 from costmodel.graphs.launching import Workspace
 from costmodel.graphs.memory import arena_offsets
-from costmodel.graphs.steps import Step, Values, flat, kernel_step, last_reads, library_step, viewer
+from costmodel.graphs.routines.interface import FAULT
+from costmodel.graphs.steps import Step, Values, checked_step, flat, kernel_step, last_reads, library_step, viewer
 from costmodel.graphs.streams import current_stream, is_capturing
 from costmodel.graphs.weight_watch import ContentWatch, VersionWatch, WeightWatch
 from costmodel.kernels.frozen_steps import split
@@ -32,6 +33,12 @@ class Built:
 
     task: Operator
     inputs: list[Buffer]
+    program: Executable
+
+
+@dataclass(frozen=True)
+class BuiltRoutine:
+    buffers: Sequence[Buffer]
     program: Executable
 
 
@@ -61,8 +68,16 @@ class Lane:
 class Execution:
     """Runs a graph by plain launches. Call it with the traced function's arguments, to get its flattened outputs."""
 
-    def __init__(self, graph: Graph, built: Mapping[Node, Built], target: Target, device: torch.device) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        built: Mapping[Node, Built],
+        target: Target,
+        device: torch.device,
+        routines: Mapping[LibraryNode, BuiltRoutine] | None = None,
+    ) -> None:
         self.graph = graph
+        self.routines = routines or {}
         self.device = device
         self._built = built
         self._target = target
@@ -192,7 +207,9 @@ class Execution:
         return prepared
 
     def _new_lane(self) -> Lane:
-        workspace = Workspace(self._target, self.device, [program for _, program in self._computing.values()])
+        programs = [program for _, program in self._computing.values()]
+        programs += [routine.program for routine in self.routines.values()]
+        workspace = Workspace(self._target, self.device, programs)
         arena = self._new_arena() if self.graph.reuses_buffers else {}
         steps = []
         for node, dead in zip(self._call_nodes, last_reads(self._call_nodes, self.graph.returned), strict=True):
@@ -202,6 +219,9 @@ class Execution:
                 keys += [(node, position) for position in range(len(parameters) - len(keys))]
                 allocated = None if node.output in arena else node.output
                 steps.append(kernel_step(workspace.launcher(program), keys, allocated, dead))
+            elif routine := self.routines.get(node):
+                step = kernel_step(workspace.launcher(routine.program), routine.buffers, node.writes[0], [])
+                steps.append(checked_step(step, workspace.memory(FAULT), library_step(self.graph, node, []), dead))
             else:
                 steps.append(library_step(self.graph, node, dead))
         return Lane(arena, steps)

@@ -43,5 +43,8 @@ class Workspace:
 
         return launch
 
+    def memory(self, need: Scratch) -> torch.Tensor:
+        return self._memory[need.name, need.zeroed]
+
     def _address(self, need: Scratch) -> int:
-        return self._memory[need.name, need.zeroed].data_ptr()
+        return self.memory(need).data_ptr()

@@ -25,6 +25,20 @@ def kernel_step(launch: Callable[..., None], keys: Sequence[Any], allocated: Buf
     return step
 
 
+def checked_step(routine: Step, fault: torch.Tensor, library: Step, dead: list[Buffer]) -> Step:
+    """Runs a routine, and PyTorch after it if that found a fault, so that the error is PyTorch's own."""
+
+    def step(values: Values) -> None:
+        routine(values)
+        if fault.any():
+            fault.zero_()
+            library(values)
+        for buffer in dead:
+            del values[buffer]
+
+    return step
+
+
 def library_step(graph: Graph, node: LibraryNode, dead: list[Buffer]) -> Step:
     """Calls PyTorch, copies a result that does not lie as its buffer should, and frees `dead`."""
     viewers = {view: viewer(graph, view) for view in node.views}

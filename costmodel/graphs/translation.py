@@ -1,7 +1,7 @@
 """Replaces the library calls that we cover with kernel nodes."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -21,6 +21,15 @@ def call_key(node: LibraryNode) -> str:
 
     call = node.with_views(described)
     return repr((node.function, call.arguments, call.keywords))
+
+
+def accepts(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+    """False for a call with an option that our version of an operator lacks, such as a rounding mode."""
+    try:
+        _signature(function).bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True
 
 
 def translate(graph: Graph, covers: Callable[[Buffer], bool], library: Collection[str] = ()) -> Graph:
@@ -63,9 +72,7 @@ def _kernel_result(node: LibraryNode, used: Collection[Buffer]) -> View | None:
 def _lowered(node: LibraryNode, result: View) -> list[Node]:
     kind, lowering = OPERATORS[node.label]
     builder = NodeBuilder(result)
-    try:
-        _signature(lowering).bind(builder, *node.arguments, **node.keywords)
-    except TypeError:  # an option that we lack, such as a rounding mode
-        raise NotCovered from None
+    if not accepts(lowering, (builder, *node.arguments), node.keywords):
+        raise NotCovered
     value = lowering(builder, *node.arguments, **node.keywords)
     return [*builder.prologue, builder.node(value, kind, [node])]

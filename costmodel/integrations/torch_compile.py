@@ -254,15 +254,15 @@ def _is_being_captured(arguments: Sequence[Any]) -> bool:
 def _describe(compiled: CompiledGraph, report: CompileReport) -> None:
     graph = compiled.graph
     kernels = graph.kernels
-    library = [
-        node for node in graph.nodes if isinstance(node, LibraryNode) and node.operations and not graph.is_folded(node)
-    ]
-    report.kernels = len(kernels)
+    routines = compiled.execution.routines
+    calls = [node for node in graph.nodes if isinstance(node, LibraryNode) and not graph.is_folded(node)]
+    library = [node for node in calls if node.operations and node not in routines]
+    report.kernels = len(kernels) + len(routines)
     report.passes = compiled.passes
-    report.ours = sum(len(node.origins) for node in kernels)
+    report.ours = sum(len(node.origins) for node in kernels) + sum(node.operations for node in routines)
     report.operations = report.ours + len(library)
     if flops := sum(node.flops for node in graph.nodes):
-        report.flops_share = sum(node.flops for node in kernels) / flops
+        report.flops_share = sum(node.flops for node in (*kernels, *routines)) / flops
     else:
         report.flops_share = report.ours / max(1, report.operations)
     weights = [graph.inputs[position] for position in graph.weights.positions]

@@ -56,14 +56,18 @@ def generate(
     expressions = tuple(map(frame.size, kernel_sizes))
     sizes = [*frame.sizes, 0]  # a C array cannot be empty
     fits_32_bits = max(_largest_position(stage), *map(abs, sizes)) < MAX_32_BIT_POSITION
-    packed_sizes = struct.pack(f"{len(sizes)}{dialect.size_format(fits_32_bits)}", *sizes)
     return GeneratedCode(
         stage=stage,
         declarations=dialect.declarations(stage.tensors, len(sizes), fits_32_bits),
         functions=functions,
-        arguments=(*map(Pointer, range(len(stage.tensors))), Value(packed_sizes)),
+        arguments=(*map(Pointer, range(len(stage.tensors))), sizes_argument(sizes, dialect.size_format(fits_32_bits))),
         kernel_sizes=expressions,
     )
+
+
+def sizes_argument(sizes: Sequence[int], size_format: str = "q") -> Value:
+    """An array of sizes. `size_format` is the `struct` module's code for one, by default a `long`."""
+    return Value(struct.pack(f"{len(sizes)}{size_format}", *sizes))
 
 
 def _largest_position(stage: Stage) -> int:
