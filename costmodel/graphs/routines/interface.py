@@ -45,6 +45,6 @@ class RoutineCall:
         return Program.of(self.source, Launch((sizes_argument(self.sizes), scratch, FAULT, *pointers)))
 
 
-# It takes the `Device`, the call's first result, and then the operator's own arguments with a `Strided` for each tensor.
+# It takes the `Device`, the call's first result, and the operator's own arguments, with a `Strided` for each tensor.
 # It raises `NotCovered`, or lacks an argument in its signature, to leave the call with PyTorch.
 Writer = Callable[..., RoutineCall]
