@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -110,12 +110,19 @@ def _task_of(formula: Formula, dtype: Any, frozen: Iterable[str]) -> Operator:
 def formula_task(formula: Formula, dtype: str | None, frozen: Iterable[int] = ()) -> Operator:
     """The task of a formula. A plain GEMM or convolution is that operator, and so shares its records and results."""
     task = Expression.of(formula, dtype, frozen)
-    if not task.frozen and len(formula.statements) == 1 and len(formula.inputs) == 2:
+    if not task.frozen and len(formula.statements) == 1 and len(formula.inputs) == 2 and not formula.is_symbolic:
         with suppress(TaskError):  # the sizes are those of no convolution
             for operator in _possible_operators(task):
                 if _is_same_contraction(operator.formula, task.formula):
                     return operator
     return task
+
+
+def resized(task: Operator, change: Callable[[int], int]) -> Operator:
+    """A task that has symbolic sizes, with `change` applied to each. Any other task stays as it is."""
+    if not task.formula.is_symbolic:
+        return task
+    return formula_task(task.formula.with_sizes(change), task.dtype, task.frozen)
 
 
 def _possible_operators(task: Expression) -> Iterator[Operator]:

@@ -3,12 +3,13 @@
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, ClassVar
 
 from costmodel.tasks.affine import Affine, Index, plain
+from costmodel.tasks.symbols import is_symbolic
 
 Shape = tuple[int, ...]
 Bound = tuple[Affine, int]  # holds where 0 <= the sum < the size
@@ -183,6 +184,31 @@ class Formula:
     def shapes(self) -> dict[str, Shape]:
         return dict(self.inputs) | {statement.name: statement.shape for statement in self.statements}
 
+    @property
+    def is_symbolic(self) -> bool:
+        values = (statement.value for statement in self.statements)
+        return any(is_symbolic(size) for shape in self.shapes.values() for size in shape) or has_symbols(*values)
+
+    def with_sizes(self, change: Callable[[int], int]) -> "Formula":
+        """The formula with `change` applied to each extent, factor and constant of its subscripts."""
+
+        def indices(old: Sequence[Index]) -> tuple[Index, ...]:
+            return tuple(Index(index.name, change(index.extent)) for index in old)
+
+        def affine(old: Affine) -> Affine:
+            terms = ((Index(index.name, change(index.extent)), change(factor)) for index, factor in old.terms)
+            return Affine.of(terms, change(old.constant))
+
+        def value(old: Value) -> Value:
+            if isinstance(old, Reduce):
+                return Reduce(old.kind, indices(old.indices), old.body)
+            return old.rebuilt(old.operands, tuple(map(affine, old.affines)))
+
+        return Formula(
+            tuple((name, tuple(map(change, shape))) for name, shape in self.inputs),
+            tuple(Statement(old.name, indices(old.indices), rewritten(old.value, value)) for old in self.statements),
+        )
+
     def without_unused(self) -> "Formula":
         """Drops the statements that the output does not depend on. All inputs stay."""
         needed = {self.output.name}
@@ -212,6 +238,17 @@ def walk(*roots: Value, enter: Callable[[Value], bool] = lambda value: True) -> 
 
     for root in roots:
         yield from visit(root)
+
+
+def has_symbols(*roots: Value) -> bool:
+    """Whether a subscript or a reduction in these values has a symbolic size."""
+    sizes = []
+    for part in walk(*roots):
+        if isinstance(part, Reduce):
+            sizes += [index.extent for index in part.indices]
+        for affine in part.affines:
+            sizes += [affine.constant, *(size for index, factor in affine.terms for size in (index.extent, factor))]
+    return any(map(is_symbolic, sizes))
 
 
 def rewritten(root: Value, change: Callable[[Value], Value]) -> Value:

@@ -14,6 +14,7 @@ from costmodel.kernels.lowering.contraction import Access
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import round_up
 from costmodel.kernels.schedule import Schedule
+from costmodel.tasks.symbols import plain_size
 
 # The kernel's second argument, which says what a call does.
 COMPUTE = Value(b"\0")
@@ -40,7 +41,7 @@ def gemm_program(
     The packing step runs only once if all of those tensors are frozen. The other arguments are as in
     `sources.assemble`.
     """
-    scratch_values = int(round_up(blocks.scratch_values, LINE_VALUES))  # so that no two threads share a line
+    scratch_values = plain_size(round_up(blocks.scratch_values, LINE_VALUES))  # so that no two threads share a line
     fields = (
         *(blocks.m, blocks.n, blocks.k, blocks.batches),
         *(blocks.mc, blocks.nc, blocks.kc, blocks.span),
@@ -50,7 +51,7 @@ def gemm_program(
     )
     source, problem = sources.assemble(code, schedule, files=("gemm.h", *files), knobs=knobs, problem=fields)
     scratch_bytes = COMPUTE_BYTES * scratch_values * schedule["threads"]
-    packed = Scratch("packed", COMPUTE_BYTES * int(blocks.packed_values), zeroed=False)
+    packed = Scratch("packed", COMPUTE_BYTES * plain_size(blocks.packed_values), zeroed=False)
     compute = Launch((problem, COMPUTE, Scratch("blocks", scratch_bytes), packed, *code.arguments))
     if not packed_tensors:
         return Program.of(source, compute)

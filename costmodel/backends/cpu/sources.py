@@ -1,14 +1,14 @@
 """Puts a CPU kernel's source together."""
 
-import struct
 from collections.abc import Mapping, Sequence
 
 from collectors.program import Source, Value
 from costmodel.backends.cpu.isas import ISAS, LINE_VALUES, MAX_LANES
-from costmodel.kernels.codegen.frame import GeneratedCode
+from costmodel.kernels.codegen.frame import GeneratedCode, sizes_argument
 from costmodel.kernels.family import defines, device_code
 from costmodel.kernels.plan import Column
 from costmodel.kernels.schedule import Schedule
+from costmodel.tasks.symbols import plain_size
 
 # The code is vectorised by hand. GCC's own attempt only slows the build.
 OPTIONS = ("-ffp-contract=fast", "-fno-math-errno", "-fno-tree-loop-vectorize", "-Wno-psabi")
@@ -34,11 +34,11 @@ def assemble(
         The source, and `struct Problem` as an argument.
     """
     isa = ISAS[schedule["isa"]]
-    fields = [int(field) for field in problem]
+    fields = list(map(plain_size, problem))
     # The C code cuts its scratch up by the same constants that size it here.
     macros = {"lanes": isa.lanes, "max_lanes": MAX_LANES, "line_values": LINE_VALUES, **knobs}
     if schedule.fixed:
         macros["fixed"] = ", ".join(map(str, fields))
     kernel = device_code(*(f"cpu/{file}" for file in files))
     text = defines(macros) + code.declarations + device_code(*PRELUDE) + code.functions + kernel
-    return Source("c", text, (*OPTIONS, *isa.options)), Value(struct.pack(f"{len(fields)}q", *fields))
+    return Source("c", text, (*OPTIONS, *isa.options)), sizes_argument(fields)

@@ -10,8 +10,16 @@ from costmodel.kernels.codegen.dialects import Dialect
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.tasks.affine import volume
 from costmodel.tasks.formula import walk
+from costmodel.tasks.symbols import hint, is_symbolic
 
 MAX_32_BIT_POSITION = 2**31 - 2**20  # it leaves room for a ragged tile
+
+
+@dataclass(frozen=True, slots=True)
+class SymbolicSizes(Value):
+    """An array of sizes, some of which only a call gives. Its bytes are those at the symbols' hints."""
+
+    sizes: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ def generate(
     functions = write(frame)
     expressions = tuple(map(frame.size, kernel_sizes))
     sizes = [*frame.sizes, 0]  # a C array cannot be empty
-    fits_32_bits = max(_largest_position(stage), *map(abs, sizes)) < MAX_32_BIT_POSITION
+    fits_32_bits = all(abs(position) < MAX_32_BIT_POSITION for position in {*_positions(stage), *sizes})
     return GeneratedCode(
         stage=stage,
         declarations=dialect.declarations(stage.tensors, len(sizes), fits_32_bits),
@@ -67,12 +75,14 @@ def generate(
 
 def sizes_argument(sizes: Sequence[int], size_format: str = "q") -> Value:
     """An array of sizes. `size_format` is the `struct` module's code for one, by default a `long`."""
-    return Value(struct.pack(f"{len(sizes)}{size_format}", *sizes))
+    raw = struct.pack(f"{len(sizes)}{size_format}", *map(hint, sizes))
+    return SymbolicSizes(raw, tuple(sizes)) if any(map(is_symbolic, sizes)) else Value(raw)
 
 
-def _largest_position(stage: Stage) -> int:
+def _positions(stage: Stage) -> list[int]:
+    """The extremes of all that generated code counts."""
     affines = [affine for part in walk(stage.value) for affine in part.affines]
-    subscripts = [abs(end) for affine in affines for end in (affine.lowest, affine.highest)]
+    subscripts = [end for affine in affines for end in (affine.lowest, affine.highest)]
     offsets = [math.prod(tensor.shape) for tensor in stage.tensors]
     terms = [volume(reduction.indices) for reduction in stage.reductions]
-    return max(subscripts + offsets + terms)
+    return subscripts + offsets + terms

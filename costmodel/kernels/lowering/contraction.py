@@ -192,7 +192,7 @@ def is_worth_tiling(reduction: Reduce) -> bool:
     if pair is None:
         return False
     x, w = (side.free & reduction.free for side in pair)
-    return min(volume(x - w), volume(w - x), volume(reduction.indices)) >= MIN_TILED_EXTENT
+    return all(volume(indices) >= MIN_TILED_EXTENT for indices in (x - w, w - x, reduction.indices))
 
 
 def _operand_pair(reduction: Reduce) -> tuple[Value, Value] | None:

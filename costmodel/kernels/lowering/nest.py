@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from costmodel.kernels.lowering.loops import Group, coalesced, loads, stride, with_offsets
 from costmodel.tasks.affine import Index
 from costmodel.tasks.formula import Load, Shape, Value
+from costmodel.tasks.symbols import hint
 
 MIN_VECTOR_EXTENT = 8  # a shorter axis wastes most of a vector
 
@@ -46,7 +47,7 @@ def nests_of(value: Value, output: Load, indices: Group, shapes: Mapping[str, Sh
 
 def _contiguous_index(value: Value, others: list[Index], last: Index, shapes: Mapping[str, Shape]) -> Index | None:
     """The index along which the largest input that is strided along `last` is contiguous."""
-    for load in sorted(loads(value), key=lambda load: -math.prod(shapes[load.tensor])):
+    for load in sorted(loads(value), key=lambda load: -hint(math.prod(shapes[load.tensor]))):
         if stride(load, last) not in (0, 1):
             for index in others:
                 if stride(load, index) == 1:
