@@ -16,6 +16,7 @@ from collectors.files import locked
 from collectors.platforms import platform_of
 from costmodel.backends.registry import backend_of
 from costmodel.backends.timing import Call, Sampler, Timer, time_in_turns
+from costmodel.kernels.arrays import as_numpy, as_torch
 from costmodel.programs import catalog
 from costmodel.programs.errors import TuningError
 from costmodel.search.result import TuneResult
@@ -77,13 +78,14 @@ def with_numpy(task: GemmOperator, x: np.ndarray, w: np.ndarray) -> np.ndarray:
 def _host_samplers(task: Operator, functions: Functions, data: CheckData, target: Target) -> dict[str, Sampler]:
     """Each is called as a user would call it, so every call packs its operands and allocates its result."""
     arrays = _inputs(data)
-    tensors = list(map(torch.from_numpy, arrays))
+    tensors = list(map(as_torch, arrays))
     calls = {name: partial(function, *(arrays if name == OURS else tensors)) for name, function in functions.items()}
     if isinstance(task, GemmOperator):
-        calls["NumPy"] = partial(with_numpy, task, *arrays)
+        if task.dtype == "float32":  # NumPy's BLAS has no bfloat16
+            calls["NumPy"] = partial(with_numpy, task, *arrays)
         calls["PyTorch"] = partial(with_torch, task, *tensors)
     for name, call in calls.items():
-        _require_agreement(name, np.asarray(call()), data)
+        _require_agreement(name, as_numpy(call()), data)
     timer = backend_of(target.device).timer(target)
     return {name: partial(_host_turn, timer, call) for name, call in calls.items()}
 
@@ -105,7 +107,7 @@ def _gpu_samplers(task: Operator, functions: Functions, data: CheckData, target:
     functions = dict(functions)
     if isinstance(task, GemmOperator):
         functions["cuDNN" if isinstance(task, Conv2d) else "cuBLAS"] = partial(with_torch, task)
-    tensors = [_to_torch(array).to(backend.array_device(target)) for array in _inputs(data)]
+    tensors = [as_torch(array).to(backend.array_device(target)) for array in _inputs(data)]
     copies = [[tensor.clone() for tensor in tensors] for _ in range(data.launches)]
     samplers = {}
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
@@ -117,12 +119,6 @@ def _gpu_samplers(task: Operator, functions: Functions, data: CheckData, target:
 
 def _inputs(data: CheckData) -> list[np.ndarray]:
     return [np.asarray(buffer.initial) for buffer in data.buffers[:-1]]
-
-
-def _to_torch(array: np.ndarray) -> torch.Tensor:
-    """Through its bytes, since PyTorch cannot take NumPy's bfloat16."""
-    raw = torch.from_numpy(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-    return raw.view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
 
 def _require_agreement(name: str, result: np.ndarray, data: CheckData) -> None:

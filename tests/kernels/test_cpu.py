@@ -90,5 +90,5 @@ def test_spaces_are_never_empty_and_plans_never_wrap(cpu, name):
 
 
 def test_float16_on_a_cpu_is_refused(cpu):
-    with pytest.raises(costmodel.TaskError, match="CPU kernels are float32"):
+    with pytest.raises(costmodel.TaskError, match="CPU kernels are float32 or bfloat16"):
         catalog.on_device(costmodel.task("linear-8x8x8", "float16"), cpu.device)

@@ -12,8 +12,6 @@ import torch
 
 import costmodel
 from collectors.builder import Builder
-from collectors.check_data import dtype_of
-from costmodel import vendor
 from costmodel.backends.registry import backend_of
 from costmodel.graphs.launching import Workspace
 from costmodel.programs import catalog, export
@@ -195,9 +193,3 @@ def test_a_networks_kernels_are_chosen_by_the_gpus_clock_and_not_the_hosts(cupy,
     (result,) = InProcessRunner(target, bind).measure(TASK, [unsplit])
     _warm_up, *captured = (launch for launch in cupy.emulated.launches if launch.name not in ("evict", "hold"))
     assert result.latency_us == 1e3 * cupy.emulated.elapsed_ms / len(captured)
-
-
-def test_bfloat16_reaches_the_vendors_library():
-    values = np.array([[1.5, -2], [3e38, 0.25]], dtype_of("bfloat16"))
-    tensor = vendor._to_torch(values)
-    assert tensor.dtype == torch.bfloat16 and tensor.float().tolist() == values.astype(np.float32).tolist()

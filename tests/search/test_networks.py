@@ -102,7 +102,7 @@ def test_the_listed_tasks_are_those_that_the_backend_asks_for(cpu, monkeypatch):
 
 
 def test_a_dtype_that_the_device_lacks_becomes_its_default(cpu):
-    tasks = backend_tasks(nn.Linear(4, 4).bfloat16(), torch.ones(2, 4).bfloat16(), cpu, None)
+    tasks = backend_tasks(nn.Linear(4, 4).half(), torch.ones(2, 4).half(), cpu, None)
     assert {task.dtype for task in tasks} == {"float32"}
 
 

@@ -29,7 +29,7 @@ class CpuBackend(Backend):
     kind = "cpu"
     language = "c"
     source_suffix = "c"
-    dtypes = ("float32",)
+    dtypes = ("float32", "bfloat16")
     families = (Outer(), Dot(), Winograd(), CpuRows(), CpuNest())
     gemm_tiers = (("outer", "dot", "winograd"),)
     row_family = "rows"

@@ -1,7 +1,6 @@
 """Runs a tuned C program on a caller's arrays."""
 
 import math
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import addressof, c_char
@@ -12,6 +11,7 @@ import numpy as np
 from collectors.builder import Executable
 from collectors.cpu.launcher import CpuLauncher
 from collectors.program import Pointer
+from costmodel.kernels.arrays import as_numpy, as_torch
 from costmodel.kernels.parameters import Parameter
 
 LINE_BYTES = 64
@@ -60,9 +60,9 @@ class CpuCaller:
                     array = allocate(parameter.shape, parameter.dtype)
                 else:
                     array = aligned_bytes(size_bytes, allocate).view(parameter.dtype).reshape(parameter.shape)
-                address = addressof(from_buffer(array))
+                address = _address(array)
                 returns_numpy = not arrays or isinstance(arrays[0], np.ndarray)
-                results.append(array if returns_numpy else sys.modules["torch"].from_numpy(array))
+                results.append(array if returns_numpy else as_torch(array))
             addresses.append(address)
         for entry, arguments, slots in getattr(self._per_thread, "calls", None) or self._prepare_thread():
             for slot, buffer in slots:
@@ -89,7 +89,7 @@ class CpuCaller:
 
 def _dense_copy(parameter: Parameter, array: Any) -> tuple[np.ndarray, np.ndarray]:
     """The array as NumPy sees it, and its values in C order and aligned."""
-    view = array if isinstance(array, np.ndarray) else array.numpy(force=True)
+    view = as_numpy(array)
     if parameter.role == "inout" and not view.flags.writeable:
         raise ValueError(f"{parameter.name} is read-only, but the kernel updates it")
     return view, np.require(view, requirements=["C", "A"])
@@ -106,6 +106,8 @@ def _address(array: Any) -> int:
     """0 unless it is plainly dense. NumPy's own `ctypes.data` takes as long as a small kernel."""
     if not isinstance(array, np.ndarray):
         return array.data_ptr() if array.is_contiguous() and not array.is_neg() else 0
+    if array.dtype.kind == "V":  # bfloat16, which the buffer protocol has no code for
+        array = array.view(np.int16)
     try:
         return addressof(from_buffer(array))
     except (TypeError, ValueError, BufferError):  # it is read-only, or not in C order

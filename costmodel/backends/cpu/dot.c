@@ -1,5 +1,5 @@
 // Dot products: vectors run along K, so neither operand is transposed and b is read once for each block of rows.
-// That suits a thin a. Knobs: LANES MR NR.
+// That suits a thin a. A bfloat16 b is read as it lies, and widened in registers. Knobs: LANES MR NR.
 
 // The horizontal sum of a vector.
 INLINE float total(vec v) {
@@ -9,7 +9,7 @@ INLINE float total(vec v) {
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-INLINE void multiply(const int rows, const float* const* a, const float* const* b, long depth, float* c, long stride,
+INLINE void multiply(const int rows, const float* const* a, const B_READ* const* b, long depth, float* c, long stride,
                      long columns, long accumulate) {
   vec sums[MR][NR];
   float totals[MR][NR];
@@ -20,7 +20,7 @@ INLINE void multiply(const int rows, const float* const* a, const float* const* 
     vec row[MR];
     UNROLL for (int i = 0; i < rows; i++) row[i] = AT(a[i] + k);
     UNROLL for (int j = 0; j < NR; j++) {
-      vec column = AT(b[j] + k);
+      vec column = load(b[j] + k, WHOLE);
       UNROLL for (int i = 0; i < rows; i++) sums[i][j] += row[i] * column;
     }
   }
@@ -29,13 +29,13 @@ INLINE void multiply(const int rows, const float* const* a, const float* const* 
   for (int i = 0; i < rows; i++)
     for (long j = 0; j < columns; j++) {
       float sum = totals[i][j];
-      for (long tail = k; tail < depth; tail++) sum += a[i][tail] * b[j][tail];
+      for (long tail = k; tail < depth; tail++) sum += a[i][tail] * scalar(b[j] + tail);
       c[i * stride + j] = accumulate ? c[i * stride + j] + sum : sum;
     }
 }
 
 // Kept out of `compute`, whose many live values would push the row pointers out of the registers.
-OUTLINE void micro_kernel(long rows, const float* const* a, const float* const* b, long depth, float* c, long stride,
+OUTLINE void micro_kernel(long rows, const float* const* a, const B_READ* const* b, long depth, float* c, long stride,
                           long columns, long accumulate) {
   if (rows == MR) multiply(MR, a, b, depth, c, stride, columns, accumulate);
   else multiply(1, a, b, depth, c, stride, columns, accumulate);
@@ -54,7 +54,8 @@ static void compute(struct Job job) {
   float *a_copies = job.scratch,
         *b_copies = a_copies + p->mc * copy_stride(p->kc),
         *block = b_copies + NR * copy_stride(p->kc);
-  const float *a[p->mc], *b[NR];
+  const float* a[p->mc];
+  const B_READ* b[NR];
   for (long i0 = rows.begin; i0 < rows.end; i0 += p->mc) {
     const long height = least(p->mc, rows.end - i0);
     for (long k = 0, depth; k < p->K; k += depth) {
@@ -62,7 +63,7 @@ static void compute(struct Job job) {
       a_rows(f, batch, i0, height, height, k, depth, p->pack, a_copies, a);
       for (long j = columns.begin; j < columns.end; j += NR) {
         const long width = least(NR, columns.end - j);
-        b_rows(f, batch, j, width, NR, k, depth, 0, b_copies, b);
+        b_rows(f, batch, j, width, NR, k, depth, 0, (B_READ*)b_copies, b);
         float* c = block + (j - columns.begin);
         // With several tiles to a strip, the hardware prefetcher falls idle, so the next strip is fetched here.
         const long ahead = height < 2 * MR ? 0 : least(NR, columns.end - j - width);

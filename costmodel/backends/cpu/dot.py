@@ -1,7 +1,7 @@
 """The `dot` family: a blocked GEMM whose micro-kernels are dot products, with nothing transposed. It suits a thin x.
 
 A block of x (`mc` by `kc`) stays in cache while strips of `nr` rows of w stream past it, `mr` rows of x at a time.
-With `pack`, the block is copied even where it could be read in place.
+With `pack`, the block is copied even where it could be read in place. A bfloat16 x is always copied, as float32.
 """
 
 import itertools
@@ -13,8 +13,9 @@ from collectors.device import Device
 from collectors.program import Program
 from costmodel.backends.cpu import costs, gemm_plan
 from costmodel.backends.cpu.blocking import Blocking, balanced, copy_stride, depth_blocks, useful_sizes
+from costmodel.backends.cpu.conversions import is_narrow, is_usable_in_place
 from costmodel.backends.cpu.gemm import accessors, gemm_program
-from costmodel.backends.cpu.gemm_plan import copied_share, step_cycles, value_cycles
+from costmodel.backends.cpu.gemm_plan import copied_share, copied_to_float32_share, step_cycles, value_cycles
 from costmodel.backends.cpu.isas import COMPUTE_BYTES, ISAS, lanes_of
 from costmodel.backends.cpu.threads import largest_share, row_threads, thread_grids
 from costmodel.kernels.family import gemm_of
@@ -48,7 +49,7 @@ class Dot:
 
     def program(self, stage: Stage, schedule: Schedule, device: Device) -> Program:
         gemm = gemm_of(stage)
-        code = accessors(stage, schedule, gemm.x.along_runs, gemm.w.along_runs)
+        code = accessors(stage, schedule, gemm.x.along_runs, gemm.w.along_runs, b_as_stored=True)
         return gemm_program(
             code,
             schedule,
@@ -78,16 +79,17 @@ class Dot:
 
         # What it keeps in the caches.
         run_bytes = item_bytes * blocks.kc
-        block_bytes = np.minimum(blocks.mc, rows) * run_bytes
+        x_run_bytes = COMPUTE_BYTES * blocks.kc
+        block_bytes = np.minimum(blocks.mc, rows) * x_run_bytes
         strip_bytes = nr * run_bytes
         x_l1_misses = costs.miss_share(block_bytes + strip_bytes, device.near_bytes)
         x_l2_misses = costs.miss_share(block_bytes, device.l2_bytes)
-        w_l1_misses = costs.miss_share(strip_bytes + mr * run_bytes, device.near_bytes)
+        w_l1_misses = costs.miss_share(strip_bytes + mr * x_run_bytes, device.near_bytes)
 
         # What it moves.
         x_values = rows * k * blocks.thread_batches
         w_values = columns * k * blocks.row_blocks
-        gathered_share = copied_share(x, blocks.span)
+        gathered_share = copied_to_float32_share(stage, x, blocks.span)
         x_copied_values = x_values * np.maximum(knobs["pack"], gathered_share)
         w_copied_values = w_values * copied_share(w, blocks.span)
         x_copied_bytes = item_bytes * x_copied_values
@@ -95,14 +97,15 @@ class Dot:
         outputs = rows * columns
         output_bytes = item_bytes * outputs
         accumulated_bytes = COMPUTE_BYTES * outputs
-        x_read_bytes = output_bytes / nr * k  # by the micro-kernels
+        x_read_bytes = accumulated_bytes / nr * k  # by the micro-kernels
         w_read_bytes = item_bytes * columns * k * row_tiles
         reread_bytes = x_read_bytes * x_l1_misses * (1 + x_l2_misses) + w_read_bytes * w_l1_misses
 
         # How long each part would take alone, in cycles.
         copying = x_copied_values * value_cycles(x, lanes) + w_copied_values * value_cycles(w, lanes)
-        tile_step = step_cycles(mr * nr, mr + nr, knobs, device)
-        single_row_step = step_cycles(nr, 1 + nr, knobs, device)
+        widenings = nr if is_narrow(stage, w) else 0
+        tile_step = step_cycles(mr * nr, mr + nr, knobs, device, widenings)
+        single_row_step = step_cycles(nr, 1 + nr, knobs, device, widenings)
         tails = TAIL_TERM_CYCLES * (blocks.span % lanes) * k / blocks.span
         cycles = {
             "copy": copying + costs.memory_cycles(item_bytes * x_values, run_bytes) * X_MISS_SHARE,
@@ -156,7 +159,7 @@ def _tilings(stage: Stage, device: Device, isa: str) -> Iterator[dict[str, int]]
     gemm = gemm_of(stage)
     m, n, k = gemm.mnk
     tiles = REGISTER_TILES[ISAS[isa].registers]
-    pack_choices = (0, 1) if gemm.x.along_runs.in_memory else (0,)
+    pack_choices = (0, 1) if is_usable_in_place(stage, gemm.x.along_runs) else (0,)
     for mr, nr in tiles if isa == device.isas[0] else tiles[:1]:
         for grid in thread_grids(device, gemm.batches, ceil_div(m, mr), ceil_div(n, nr)):
             row_sizes = useful_sizes(ROW_BLOCKS, ceil_div(m, row_threads(grid)))

@@ -10,42 +10,54 @@ INLINE long block_depth(const struct Problem* p, long k) { return least(p->kc, p
 // Copied rows lie a cache line further apart than they need, so that they do not compete for the same sets.
 INLINE long copy_stride(long length) { return ceil_div(length, LINE_VALUES) * LINE_VALUES + LINE_VALUES; }
 
-// It may write up to a vector too many.
-INLINE void copy_values(float* to, const float* from, long length) {
+// Each may write up to a vector too many.
+INLINE void copy_floats(float* to, const float* from, long length) {
   long at = 0;
   for (; at + LANES <= length; at += LANES) AT(to + at) = AT(from + at);
   if (at < length) AT(to + at) = load(from + at, first(length - at, 1));
 }
+INLINE void copy_widened(float* to, const bfloat16* from, long length) {
+  long at = 0;
+  for (; at + LANES <= length; at += LANES) AT(to + at) = load(from + at, WHOLE);
+  if (at < length) AT(to + at) = load(from + at, first(length - at, 1));
+}
+INLINE void copy_bfloat16(bfloat16* to, const bfloat16* from, long length) {
+  __builtin_memcpy(to, from, length * sizeof *to);
+}
+#define COPY_VALUES(to, from, length) \
+  _Generic(*(from), float: copy_floats, \
+           bfloat16: _Generic(*(to), float: copy_widened, bfloat16: copy_bfloat16))(to, from, length)
 
 // NAME_span gives `length` values of an operand: in place where they are contiguous and `copy` is off, else in `to`.
 // NAME_rows does so for `wanted` rows. Those past `valid` repeat the last, so that edge tiles stay in bounds.
-#define DEFINE_OPERAND(name)                                                                                          \
-  INLINE const float* name##_span(const Frame* f, long batch, long across, long start, long length, long copy,        \
-                                  float* to) {                                                                        \
+// The operand lies in memory as `Stored`, and the kernel reads it as `Read`. If those differ, it is always copied.
+#define DEFINE_OPERAND(name, Stored, Read)                                                                            \
+  INLINE const Read* name##_span(const Frame* f, long batch, long across, long start, long length, long copy,         \
+                                 Read* to) {                                                                          \
     for (long done = 0, run; done < length; done += run) {                                                            \
       run = name##_run(f, start + done, length - done);                                                               \
       if (name##_inside(f, batch, across, start + done, 0, run)) {                                                    \
-        const float* from = name##_address(f, batch, across, start + done, 0);                                        \
-        if (run == length && !copy) return from;                                                                      \
-        copy_values(to + done, from, run);                                                                            \
+        const Stored* from = name##_address(f, batch, across, start + done, 0);                                       \
+        if (run == length && !copy && sizeof(Stored) == sizeof(Read)) return (const Read*)from;                       \
+        COPY_VALUES(to + done, from, run);                                                                            \
       } else {                                                                                                        \
         for (long step = 0; step < run; step += LANES) {                                                              \
           vec values;                                                                                                 \
           name##_values(f, batch, across, start + done, step, first(run - step, 1), &values);                         \
-          AT(to + done + step) = values;                                                                              \
+          store(to + done + step, WHOLE, values);                                                                     \
         }                                                                                                             \
       }                                                                                                               \
     }                                                                                                                 \
     return to;                                                                                                        \
   }                                                                                                                   \
   OUTLINE void name##_rows(const Frame* f, long batch, long top, long valid, long wanted, long start, long length,    \
-                           long copy, float* copies, const float** rows) {                                            \
+                           long copy, Read* copies, const Read** rows) {                                              \
     for (long i = 0; i < valid; i++)                                                                                  \
       rows[i] = name##_span(f, batch, top + i, start, length, copy, copies + i * copy_stride(length));                \
     for (long i = valid; i < wanted; i++) rows[i] = rows[valid - 1];                                                  \
   }
-DEFINE_OPERAND(a)
-DEFINE_OPERAND(b)
+DEFINE_OPERAND(a, A_STORED, float)
+DEFINE_OPERAND(b, B_STORED, B_READ)
 
 // The epilogue, for a rectangle of the output whose rows of accumulators lie `stride` apart.
 // It may read a vector past the end of each.

@@ -1,15 +1,18 @@
 """Turns a contraction into the program of a CPU GEMM kernel, whose entry point is in gemm.h."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from collectors.program import Argument, Launch, Pointer, Program, Scratch, Step, Value
 from costmodel.backends.cpu import sources
 from costmodel.backends.cpu.blocking import Blocking
-from costmodel.backends.cpu.isas import COMPUTE_BYTES, LINE_VALUES
+from costmodel.backends.cpu.conversions import stored_dtype
+from costmodel.backends.cpu.isas import COMPUTE_BYTES, COMPUTE_DTYPE, LINE_VALUES
 from costmodel.backends.cpu.threads import row_threads
 from costmodel.kernels.codegen.accessors import Accessor, gemm_code
-from costmodel.kernels.codegen.dialects import C_DIALECT
+from costmodel.kernels.codegen.dialects import C_DIALECT, C_TYPES
 from costmodel.kernels.codegen.frame import GeneratedCode
+from costmodel.kernels.family import defines
 from costmodel.kernels.lowering.contraction import Access
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import round_up
@@ -22,9 +25,18 @@ PREPARE = Value(b"\1")
 UNUSED = Value(b"")  # in the place of a tensor that a step does not touch
 
 
-def accessors(stage: Stage, schedule: Schedule, a: Access, b: Access, sizes: tuple[int, ...] = ()) -> GeneratedCode:
-    """The generated functions through which a kernel reads its operands and applies the epilogue."""
-    return gemm_code(stage, C_DIALECT, schedule.fixed, (Accessor("a", a), Accessor("b", b)), kernel_sizes=sizes)
+def accessors(
+    stage: Stage, schedule: Schedule, a: Access, b: Access, sizes: tuple[int, ...] = (), b_as_stored: bool = False
+) -> GeneratedCode:
+    """The generated functions through which a kernel reads its operands and applies the epilogue.
+
+    The kernel is given rows of float32, except that with `b_as_stored` those of b keep their tensor's dtype.
+    """
+    code = gemm_code(stage, C_DIALECT, schedule.fixed, (Accessor("a", a), Accessor("b", b)), kernel_sizes=sizes)
+    dtypes = {"a_stored": stored_dtype(stage, a), "b_stored": stored_dtype(stage, b)}
+    dtypes["b_read"] = dtypes["b_stored"] if b_as_stored else COMPUTE_DTYPE
+    types = defines({name: C_TYPES[dtype] for name, dtype in dtypes.items()})
+    return replace(code, declarations=code.declarations + types)
 
 
 def gemm_program(
@@ -51,7 +63,7 @@ def gemm_program(
     )
     source, problem = sources.assemble(code, schedule, files=("gemm.h", *files), knobs=knobs, problem=fields)
     scratch_bytes = COMPUTE_BYTES * scratch_values * schedule["threads"]
-    packed = Scratch("packed", COMPUTE_BYTES * plain_size(blocks.packed_values), zeroed=False)
+    packed = Scratch("packed", code.stage.item_bytes * plain_size(blocks.packed_values), zeroed=False)
     compute = Launch((problem, COMPUTE, Scratch("blocks", scratch_bytes), packed, *code.arguments))
     if not packed_tensors:
         return Program.of(source, compute)

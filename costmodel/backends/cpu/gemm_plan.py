@@ -3,12 +3,13 @@
 import numpy as np
 
 from collectors.device import Device
-from costmodel.backends.cpu import costs
+from costmodel.backends.cpu import conversions, costs
 from costmodel.backends.cpu.blocking import Blocking
 from costmodel.backends.cpu.isas import COMPUTE_BYTES, lanes_of, registers_of
 from costmodel.backends.shapes import alignment
 from costmodel.kernels.lowering.contraction import ACCUMULATOR, Access, Contraction
 from costmodel.kernels.lowering.loops import loads
+from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Storage, ceil_div
 from costmodel.kernels.schedule import Knobs
 from costmodel.kernels.work import instructions, padded_share
@@ -19,10 +20,14 @@ RUN_CYCLES = 15  # to find where a run starts
 MAX_ALIGNMENT = 1024  # in values; the model is told of none larger
 
 
-def step_cycles(fmas: Column, loads: Column, knobs: Knobs, device: Device) -> Column:
-    """One step of a micro-kernel. The FMA units bound it, or the loads, or each accumulator's wait for its last FMA."""
+def step_cycles(fmas: Column, loads: Column, knobs: Knobs, device: Device, widenings: Column = 0) -> Column:
+    """One step of a micro-kernel. The FMA units bound it, or the loads, or each accumulator's wait for its last FMA.
+
+    `widenings` is how many of its loads are of bfloat16.
+    """
     unfused = (knobs["isa"] == "portable") & (device.arch == "x86_64")
-    fma_cycles = fmas * np.where(unfused, UNFUSED_FMA_SLOTS, 1.0) / costs.FMAS_PER_CYCLE
+    fma_slots = fmas * np.where(unfused, UNFUSED_FMA_SLOTS, 1.0) + widenings * conversions.WIDENING_FMA_SLOTS
+    fma_cycles = fma_slots / costs.FMAS_PER_CYCLE
     load_cycles = loads / costs.LOADS_PER_CYCLE
     return np.maximum(np.maximum(fma_cycles, load_cycles), costs.FMA_LATENCY_CYCLES)
 
@@ -40,6 +45,11 @@ def copied_share(access: Access, span: Column) -> Column:
     if not access.in_memory:
         return 1.0
     return np.where(span <= access.run, padded_share(*access.values), 1.0)
+
+
+def copied_to_float32_share(stage: Stage, access: Access, span: Column) -> Column:
+    """As `copied_share`, for a kernel that wants the operand in float32. All of a bfloat16 one is then copied."""
+    return 1.0 if conversions.is_narrow(stage, access) else copied_share(access, span)
 
 
 def output_streams(gemm: Contraction) -> int:

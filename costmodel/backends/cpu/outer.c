@@ -2,19 +2,6 @@
 // With SWAP, b is x and a is w, which is read in place: that suits a small M. The accumulators are then the output's
 // transpose. With PACKED, b is frozen and its panels are made in advance, each holding all of K.
 
-INLINE float* packed_panel(struct Job job, long j, long k) {
-  return job.packed + ((job.batch * ceil_div(job.p->N, NR) + j / NR) * job.p->K + k) * NR;
-}
-
-static void prepare(struct Job job, long part, long parts) {
-  const struct Problem* p = job.p;
-  const struct Range columns = share(p->N, NR, part, parts);
-  for (long j = columns.begin; PACKED && j < columns.end; j += p->nc)
-    for (long k = 0; k < p->K; k += p->kc)
-      pack_panels(job.f, job.batch, j, least(p->nc, columns.end - j), k, least(p->kc, p->K - k), job.scratch,
-                  packed_panel(job, j, k), p->K * NR);
-}
-
 // LINE_VALUES rows of the output at a time, so that whole cache lines are read.
 static void finish_transposed(struct Job job, long top, long height, long left, long width, const float* block,
                               long stride, float* lines) {
@@ -49,13 +36,13 @@ static void compute(struct Job job) {
         tile.depth = depth = block_depth(p, k), tile.accumulate = k;
         const long last = k + depth == p->K, strips = ceil_div(height, MR), apart = (PACKED ? p->K : depth) * NR;
         const long next_k = last ? 0 : k + depth, next_j = last && i0 + height == rows.end ? j0 + width : j0;
-        const float* b = PACKED ? packed_panel(job, j0, k) : panels;
+        const PANEL_TYPE* b = PACKED ? packed_panel(job, j0, k) : (const PANEL_TYPE*)panels;
         if (!PACKED && (i0 == rows.begin || depth < p->K))  // panels that hold all of K serve every block of rows
           pack_panels(f, batch, j0, width, k, depth, copies, panels, apart);
         // Each tile prefetches a little of b's next block and of the next strip, so that no burst of misses stalls it.
         const long slice = ceil_div(depth, ceil_div(width, NR));
         const char* next_block = PACKED ? (const char*)packed_panel(job, next_j, next_k) : 0;
-        tile.pace = PACKED ? least(64, ceil_div(16 * NR, strips)) : 16;
+        tile.pace = PACKED ? least(64, ceil_div(4 * NR * (long)sizeof *b, strips)) : 16;
         for (long i = 0, next_row = next_j; i < height; i += MR) {
           const long valid = least(MR, height - i), ahead = A_CONTIGUOUS ? least(MR, height - i - valid) : 0;
           float* c = block + (SWAP || depth < p->K ? i * stride : 0);
@@ -64,7 +51,7 @@ static void compute(struct Job job) {
           for (long j = 0, fetched = 0, due = slice; j < width; j += NR, due += slice, tile.b += apart) {
             for (; fetched < least(due, depth); fetched += LINE_VALUES)
               for (long r = 0; r < ahead; r++) PREFETCH(a_address(f, batch, tile.top + MR + r, k, fetched));
-            tile.ahead = PACKED ? next_block + (tile.b - b) * 4 + i / MR * (depth / 4) * tile.pace
+            tile.ahead = PACKED ? next_block + (tile.b - b) * (long)sizeof *b + i / MR * (depth / 4) * tile.pace
                        : !B_TRANSPOSED && next_row < next_j + width ? b_address(f, batch, next_row++, next_k, 0)
                                                                     : (const char*)tile.b;
             const long across = least(NR, width - j), here = FINISH_IN_REGISTERS && last;

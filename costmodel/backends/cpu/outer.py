@@ -2,7 +2,7 @@
 
 A block of b's panels (`kc` by `nc`) stays in L2 while strips of `mr` rows of a pass over it, `mc` rows to a block.
 With `swap`, a is w and b is x, which suits a small M. With `pack`, a's strips are copied even where they could be
-read in place.
+read in place. Those of a bfloat16 a are always copied, as float32.
 """
 
 import itertools
@@ -14,8 +14,9 @@ from collectors.device import Device
 from collectors.program import Program
 from costmodel.backends.cpu import costs, gemm_plan
 from costmodel.backends.cpu.blocking import Blocking, balanced, depth_blocks, useful_sizes
+from costmodel.backends.cpu.conversions import is_usable_in_place
 from costmodel.backends.cpu.gemm import accessors, gemm_program
-from costmodel.backends.cpu.gemm_plan import copied_share, step_cycles, value_cycles
+from costmodel.backends.cpu.gemm_plan import copied_to_float32_share, step_cycles, value_cycles
 from costmodel.backends.cpu.isas import COMPUTE_BYTES, ISAS, LINE_VALUES, lanes_of
 from costmodel.backends.cpu.panels import (
     MICRO_KERNEL_CYCLES,
@@ -24,6 +25,7 @@ from costmodel.backends.cpu.panels import (
     PanelOperands,
     computed_rows,
     copies_values,
+    packing_values,
 )
 from costmodel.backends.cpu.threads import largest_share, row_threads, thread_grids
 from costmodel.kernels.family import gemm_of
@@ -68,17 +70,16 @@ class Outer:
             "mr": schedule["mr"],
             "nv": schedule["nv"],
             "swap": schedule["swap"],
-            "packed": int(bool(operands.frozen_tensors)),
             "a_contiguous": int(operands.a.in_memory is not None and len(operands.a.along) == 1),
-            "b_transposed": int(operands.b_transposed),
             "finish_in_registers": int(not schedule["swap"] and _has_light_epilogue(stage)),
+            **operands.macros,
         }
         code = accessors(stage, schedule, operands.a, operands.b)
         return gemm_program(
             code,
             schedule,
             _blocking(stage, schedule),
-            files=("panels.h", "outer.c"),
+            files=("panels.h", "packing.h", "outer.c"),
             knobs=knobs,
             packed_tensors=operands.frozen_tensors,
         )
@@ -104,30 +105,34 @@ class Outer:
         k_blocks = blocks.k_blocks
 
         # What it keeps in the caches.
-        strip_bytes = item_bytes * mr * blocks.kc
-        panel_block_bytes = COMPUTE_BYTES * blocks.nc * blocks.kc
+        panel_item_bytes = np.where(blocks.packed_values > 0, item_bytes, COMPUTE_BYTES)
+        strip_bytes = COMPUTE_BYTES * mr * blocks.kc
+        panel_block_bytes = panel_item_bytes * blocks.nc * blocks.kc
         partials_bytes = COMPUTE_BYTES * blocks.mc * blocks.nc
         l2_working_bytes = panel_block_bytes + np.where(k_blocks > 1, partials_bytes, 0)
 
         # What it moves. Panels that hold all of K serve every block of rows.
         a_values = rows * k * column_blocks
         b_values = 1.0 * blocks.thread_batches * panels * nr * k * np.where(k_blocks > 1, blocks.row_blocks, 1)
-        gathered_share = _by_swap(stage, swap, lambda operands: copied_share(operands.a, blocks.span))
+        gathered_share = _by_swap(stage, swap, lambda operands: copied_to_float32_share(stage, operands.a, blocks.span))
         a_copied_values = a_values * np.maximum(knobs["pack"], gathered_share)
         a_bytes = item_bytes * a_values
         b_bytes = item_bytes * b_values
         a_copied_bytes = item_bytes * a_copied_values
         run_bytes = item_bytes * blocks.kc
-        panel_read_bytes = COMPUTE_BYTES * strips * k * columns
+        panel_read_bytes = panel_item_bytes * strips * k * columns
         outputs = rows * columns
         output_bytes = item_bytes * outputs
         accumulated_bytes = COMPUTE_BYTES * outputs
 
         # How long each part would take alone, in cycles.
-        packing = b_values * _by_swap(stage, swap, lambda operands: _packing_cycles(operands, lanes, blocks.span))
+        packing = b_values * _by_swap(
+            stage, swap, lambda operands: _packing_cycles(stage, operands, lanes, blocks.span)
+        )
         packing += costs.memory_cycles(b_bytes, run_bytes) * PACKING_MISS_SHARE
-        panel_step = step_cycles(mr * nv, mr + nv, knobs, device)
-        edge_step = step_cycles(mr * edge_vectors, mr + edge_vectors, knobs, device)
+        widens = panel_item_bytes < COMPUTE_BYTES
+        panel_step = step_cycles(mr * nv, mr + nv, knobs, device, widens * nv)
+        edge_step = step_cycles(mr * edge_vectors, mr + edge_vectors, knobs, device, widens * edge_vectors)
         panel_misses = costs.miss_share(panel_block_bytes, device.l2_bytes)
         reloading = ACCUMULATOR_MISS_CYCLES * mr * nv * costs.miss_share(l2_working_bytes, device.l2_bytes)
         storing_a_byte = gemm_plan.output_streams(gemm) / costs.MEMORY_BYTES_PER_CYCLE / STORE_SPEEDUP
@@ -196,7 +201,7 @@ def _tilings(stage: Stage, device: Device, isa: str, swap: int) -> Iterator[dict
     tiles = REGISTER_TILES[ISAS[isa].registers]
     is_widest = isa == device.isas[0]
     row_sizes, column_sizes, depth_sizes = BLOCK_SIZES if is_widest else NARROW_ISA_BLOCK_SIZES
-    pack_choices = (0, 1) if is_widest and operands.a.in_memory else (0,)
+    pack_choices = (0, 1) if is_widest and is_usable_in_place(stage, operands.a) else (0,)
 
     for mr, nv in tiles if is_widest else tiles[:1]:
         column_tile = nv * lanes if operands.frozen_tensors else lanes
@@ -233,6 +238,7 @@ def _blocking(stage: Stage, knobs: Knobs) -> Blocking:
     copies = copies_values(kc + nc + np.where(swap, mc, 0))
     panels = np.where(prepacked, 0, nc * kc)
     block = np.where((swap > 0) | (kc < k), mc, mr) * (nc + LINE_VALUES)
+    packing = np.where(prepacked, packing_values(stage, kc, nc, nr), 0)
     return Blocking(
         m=a_rows,
         n=b_rows,
@@ -245,7 +251,7 @@ def _blocking(stage: Stage, knobs: Knobs) -> Blocking:
         nc=nc,
         kc=kc,
         span=span,
-        scratch_values=copies + panels + block,
+        scratch_values=np.maximum(copies + panels + block, packing),
         packed_values=np.where(prepacked, gemm.batches * round_up(b_rows, nr) * k, 0),
     )
 
@@ -258,11 +264,11 @@ def _has_light_epilogue(stage: Stage) -> bool:
     return instructions(epilogue.values, epilogue.along[-1], EPILOGUE_LANES) <= MAX_INLINED_EPILOGUE_INSTRUCTIONS
 
 
-def _packing_cycles(operands: PanelOperands, lanes: Column, span: Column) -> Column:
+def _packing_cycles(stage: Stage, operands: PanelOperands, lanes: Column, span: Column) -> Column:
     """The time to bring one value of b into a panel."""
     if operands.b_transposed:
         return value_cycles(operands.b, lanes)
-    return value_cycles(operands.b, lanes) * copied_share(operands.b, span) + TRANSPOSE_CYCLES
+    return value_cycles(operands.b, lanes) * copied_to_float32_share(stage, operands.b, span) + TRANSPOSE_CYCLES
 
 
 def _by_swap(stage: Stage, swap: Column, measure: Callable[[PanelOperands], Column]) -> Column:

@@ -1,5 +1,5 @@
 // The outer-product micro-kernel: MR values of a are broadcast against NV vectors of b, which is first packed into
-// panels of NR columns.
+// panels of NR columns. Panels hold PANEL_TYPE.
 #define NR (NV * LANES)
 
 #include "transpose.h"
@@ -29,7 +29,7 @@ OUTLINE void pack_panels(const Frame* f, long batch, long left, long width, long
 // One call of the micro-kernel. While it multiplies, it fetches from `ahead`, going `pace` bytes for four values of K.
 struct Tile {
   const float* const* a;
-  const float* b;
+  const PANEL_TYPE* b;
   long depth;
   const char* ahead;
   long pace;
@@ -39,9 +39,10 @@ struct Tile {
   long batch, top, left;
 };
 
-INLINE void step(const int rows, const int vectors, vec sums[MR][NV], const float* const* a, long k, const float* b) {
+INLINE void step(const int rows, const int vectors, vec sums[MR][NV], const float* const* a, long k,
+                 const PANEL_TYPE* b) {
   vec column[NV];
-  UNROLL for (int j = 0; j < vectors; j++) column[j] = AT(b + j * LANES);
+  UNROLL for (int j = 0; j < vectors; j++) column[j] = load(b + j * LANES, WHOLE);
   UNROLL for (int i = 0; i < rows; i++) {
     const vec value = splat(a[i][k]);
     UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += value * column[j];
@@ -50,7 +51,8 @@ INLINE void step(const int rows, const int vectors, vec sums[MR][NV], const floa
 
 INLINE void multiply(const int rows, const int vectors, const struct Tile* t) {
   vec sums[MR][NV];
-  const float *row[MR], *b = t->b;
+  const float* row[MR];
+  const PANEL_TYPE* b = t->b;
   const char* ahead = t->ahead;
   const long depth = t->depth, pace = t->pace;
   UNROLL for (int i = 0; i < rows; i++) {

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from costmodel.backends.cpu.blocking import copy_stride
-from costmodel.backends.cpu.isas import MAX_LANES
+from costmodel.backends.cpu.isas import COMPUTE_DTYPE, MAX_LANES
+from costmodel.kernels.codegen.dialects import C_TYPES
 from costmodel.kernels.family import gemm_of
 from costmodel.kernels.lowering.contraction import Access
 from costmodel.kernels.lowering.stage import Stage
@@ -29,6 +30,7 @@ class PanelOperands:
     b: Access  # is packed into panels
     b_transposed: bool  # whether memory runs along b's rows, so that packing it is a plain copy
     frozen_tensors: frozenset[str]  # b's tensors, if its panels can be made once and kept. Otherwise empty
+    panel_dtype: str  # panels that are kept have the task's dtype, and those that are made at each call float32
 
     @staticmethod
     @lru_cache(maxsize=1024)
@@ -46,7 +48,17 @@ class PanelOperands:
             b=b.along_own if b.transposed else b.along_runs,
             b_transposed=b.transposed,
             frozen_tensors=frozenset(b.tensors if worth_keeping else ()),
+            panel_dtype=stage.dtype if worth_keeping else COMPUTE_DTYPE,
         )
+
+    @property
+    def macros(self) -> dict[str, object]:
+        """What panels.h and packing.h need to know of b."""
+        return {
+            "packed": int(bool(self.frozen_tensors)),
+            "b_transposed": int(self.b_transposed),
+            "panel_type": C_TYPES[self.panel_dtype],
+        }
 
 
 def computed_rows(rows: Column, mr: Column) -> Column:
@@ -57,3 +69,8 @@ def computed_rows(rows: Column, mr: Column) -> Column:
 def copies_values(length: Column) -> Column:
     """The scratch for rows of this length that are copied on their way to a transpose, which takes one in each lane."""
     return MAX_LANES * copy_stride(length)
+
+
+def packing_values(stage: Stage, kc: Column, nc: Column, panel_width: Column) -> Column:
+    """The scratch of `prepare` in packing.h: copied rows, and one panel in float32 if it is to be rounded."""
+    return copies_values(kc + nc) + (0 if stage.dtype == COMPUTE_DTYPE else kc * panel_width)

@@ -12,7 +12,7 @@ from costmodel.tasks.symbols import plain_size
 
 # The code is vectorised by hand. GCC's own attempt only slows the build.
 OPTIONS = ("-ffp-contract=fast", "-fno-math-errno", "-fno-tree-loop-vectorize", "-Wno-psabi")
-PRELUDE = ("cpu/vectors.h", "cpu/math.h", "../kernels/codegen/functions.h")
+PRELUDE = ("cpu/vectors.h", "cpu/bfloat16.h", "cpu/math.h", "../kernels/codegen/functions.h")
 
 
 def assemble(

@@ -1,9 +1,9 @@
 """What the `nest` and `rows` families share. Both sweep their tensors once, `unroll` vectors at a time."""
 
 from collectors.device import Device
-from costmodel.backends.cpu import costs
+from costmodel.backends.cpu import conversions, costs
 from costmodel.backends.cpu.blocking import useful_sizes
-from costmodel.backends.cpu.isas import ISAS
+from costmodel.backends.cpu.isas import ISAS, lanes_of
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Loop, Operation, Plan, Storage, ceil_div, overlapped
 from costmodel.kernels.schedule import Knobs
@@ -46,7 +46,8 @@ def plan_sweep(
     """
     output_bytes = share * stage.output.size_bytes
     input_bytes = share * stage.size_bytes - output_bytes
-    compute_us = compute_cycles / device.clock_mhz
+    converting = share * conversions.sweep_instructions(stage) / lanes_of(knobs["isa"]) / costs.INSTRUCTIONS_PER_CYCLE
+    compute_us = (compute_cycles + converting) / device.clock_mhz
     read_us = costs.memory_cycles(input_bytes, run_bytes) / device.clock_mhz
     write_us = costs.memory_cycles(output_bytes, run_bytes) / device.clock_mhz
     return Plan(

@@ -16,7 +16,7 @@ from costmodel.backends.cpu import costs, gemm_plan
 from costmodel.backends.cpu.blocking import Blocking, balanced, copy_stride, useful_sizes
 from costmodel.backends.cpu.gemm import accessors, gemm_program
 from costmodel.backends.cpu.gemm_plan import copied_share, step_cycles, value_cycles
-from costmodel.backends.cpu.isas import COMPUTE_BYTES, ISAS, LINE_VALUES, lanes_of
+from costmodel.backends.cpu.isas import COMPUTE_BYTES, COMPUTE_DTYPE, ISAS, LINE_VALUES, lanes_of
 from costmodel.backends.cpu.panels import (
     MICRO_KERNEL_CYCLES,
     REGISTER_TILES,
@@ -102,7 +102,8 @@ class Winograd:
 
     def space(self, stage: Stage, device: Device) -> list[Schedule]:
         image = PaddedImage.of(stage)
-        if not image:
+        # Transformed filters in bfloat16 would round too coarsely, and in float32 take up to eight times the memory.
+        if not image or stage.dtype != COMPUTE_DTYPE:
             return []
         gemm = gemm_of(stage)
         isa = device.isas[0]
@@ -127,8 +128,8 @@ class Winograd:
             "nv": schedule["nv"],
             "image_rows": image_rows,
             "image_columns": image_columns,
-            "b_transposed": int(operands.b_transposed),
             "finish_in_registers": 0,
+            **operands.macros,
         }
         return gemm_program(
             code,

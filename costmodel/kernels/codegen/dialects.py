@@ -6,6 +6,8 @@ from typing import Protocol
 from costmodel.kernels.lowering.stage import Tensor
 from costmodel.tasks.dtypes import DTYPES
 
+C_TYPES = {"float32": "float", "bfloat16": "struct bfloat16"}  # of a tensor's values; see cpu/bfloat16.h
+
 
 class Dialect(Protocol):
     prefetches: bool  # whether code should ask for memory before it needs it
@@ -30,7 +32,7 @@ class C(Dialect):
     )
 
     def declarations(self, tensors: Sequence[Tensor], size_count: int, fits_32_bits: bool) -> str:
-        pointers = "".join(f"float* t{slot}; " for slot in range(len(tensors)))
+        pointers = "".join(f"{C_TYPES[tensor.dtype]}* t{slot}; " for slot, tensor in enumerate(tensors))
         arguments = ", ".join(f"at[{slot}]" for slot in range(len(tensors) + 1))
         return (
             "typedef long offset;\n"
