@@ -8,12 +8,12 @@ import torch
 
 from costmodel.graphs.graph import KernelNode, Node
 from costmodel.graphs.operators import OPERATORS
+from costmodel.graphs.routines.registry import WRITERS
 
 # Besides the pointwise operators and those that we cover.
 ANY_LAYOUT_PREFIXES = (
-    "_adaptive_avg_pool", "_log_softmax", "_to_copy", "adaptive_max_pool", "argmax", "avg_pool", "baddbmm",
-    "constant_pad_nd", "flip", "linalg_vector_norm", "masked_fill", "max", "reflection_pad", "replication_pad", "roll",
-    "stack", "upsample", "var",
+    "_adaptive_avg_pool", "_log_softmax", "adaptive_max_pool", "avg_pool", "baddbmm", "linalg_vector_norm", "max",
+    "reflection_pad", "replication_pad", "roll", "upsample", "var",
 )  # fmt: skip
 
 
@@ -23,7 +23,8 @@ def takes_any_layout(node: Node) -> bool:
     if not node.pure or _is_attention(node):
         return False
     is_pointwise = torch.Tag.pointwise in getattr(node.function, "tags", ())
-    return is_pointwise or node.label in OPERATORS or node.label.startswith(ANY_LAYOUT_PREFIXES)
+    is_covered = node.label in OPERATORS or node.label in WRITERS
+    return is_pointwise or is_covered or node.label.startswith(ANY_LAYOUT_PREFIXES)
 
 
 def takes_spaced_rows(node: Node) -> bool:

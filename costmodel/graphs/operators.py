@@ -88,6 +88,9 @@ def cat(builder: NodeBuilder, tensors: Sequence[View], axis: int = 0) -> Value:
         raise NotCovered
     indices = builder.indices
     axis %= len(indices)
+    # Whole rows, such as the tokens of a key cache, are copied faster by a routine.
+    if len(parts) > 1 and axis == len(indices) - 2 and parts[0].buffer.device.type == "cpu":
+        raise NotCovered
     start = 0
     values = []
     for part in parts:

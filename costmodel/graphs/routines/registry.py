@@ -5,11 +5,21 @@ from collections.abc import Collection, Mapping
 from collectors.device import Device
 from costmodel.graphs.graph import Buffer, Graph, LibraryNode, View
 from costmodel.graphs.node_builder import NotCovered
+from costmodel.graphs.routines.copies import COPIES
+from costmodel.graphs.routines.indexing import INDEXING
 from costmodel.graphs.routines.interface import RoutineCall, Strided, Writer
+from costmodel.graphs.routines.loops import loop_writer
+from costmodel.graphs.routines.pointwise import POINTWISE
+from costmodel.graphs.routines.scans import SCANS
 from costmodel.graphs.translation import accepts
 
 # By ATen's name.
-WRITERS: Mapping[str, Writer] = {}
+WRITERS: Mapping[str, Writer] = {
+    **{name: loop_writer(loops_of) for name, loops_of in (POINTWISE | COPIES | INDEXING | SCANS).items()},
+}
+# Their result is their first argument with some values changed. If the two lie at one address with the same strides,
+# only those values are written, and none after a fault. No other argument may then share that memory.
+UPDATES = frozenset({"copy", "index_copy", "index_put", "scatter", "select_scatter", "slice_scatter"})
 
 
 def routine_calls(graph: Graph, device: Device) -> dict[LibraryNode, RoutineCall]:
