@@ -2,13 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from collectors.files import replacing, write_text
-from collectors.program import Argument, Program, Source, Value
+from collectors.program import Argument, Launch, Pointer, Program, Scratch, Source, Step, TensorMap, Value
 from costmodel.backends.registry import backend_of_language
 from costmodel.kernels.parameters import Parameter
 from costmodel.programs.errors import TuningError
@@ -31,8 +33,18 @@ def source_files(program: Program) -> dict[Source, str]:
 
 def describe(program: Program, parameters: Sequence[Parameter]) -> dict[str, Any]:
     """All that it takes to build and launch a program, as JSON."""
+    steps = describe_steps(program)
+    return {
+        "source": steps[0]["source"],
+        "language": program.sources[0].language,
+        "parameters": describe_parameters(parameters),
+        "steps": steps,
+    }
+
+
+def describe_steps(program: Program) -> list[dict[str, Any]]:
     files = source_files(program)
-    steps = [
+    return [
         {
             "source": files[step.source],
             "entry": step.source.entry,
@@ -42,12 +54,23 @@ def describe(program: Program, parameters: Sequence[Parameter]) -> dict[str, Any
         }
         for step in program.steps
     ]
-    return {
-        "source": steps[0]["source"],
-        "language": program.sources[0].language,
-        "parameters": [{"name": p.name, "role": p.role, "dtype": p.dtype.name, "shape": p.shape} for p in parameters],
-        "steps": steps,
-    }
+
+
+def describe_parameters(parameters: Sequence[Parameter]) -> list[dict[str, Any]]:
+    return [{"name": p.name, "role": p.role, "dtype": p.dtype.name, "shape": p.shape} for p in parameters]
+
+
+def read_steps(steps: Sequence[Mapping[str, Any]], language: Any, texts: Mapping[str, str]) -> Program:
+    """The inverse of `describe_steps`. `texts` holds the sources by file name."""
+    return Program(tuple(Step(_read_source(s, language, texts[s["source"]]), _read_launch(s)) for s in steps))
+
+
+def read_parameters(parameters: Sequence[Mapping[str, Any]], frozen: Collection[str]) -> list[Parameter]:
+    """The inverse of `describe_parameters`. `frozen` names the frozen ones."""
+    return [
+        Parameter(p["name"], p["role"], np.dtype(p["dtype"]), tuple(p["shape"]), frozen=p["name"] in frozen)
+        for p in parameters
+    ]
 
 
 def export(saved: Path, out: Path) -> None:
@@ -122,6 +145,30 @@ def _describe_argument(argument: Argument) -> dict[str, Any]:
     return {"kind": type(argument).__name__, **fields}
 
 
+def _read_source(step: Mapping[str, Any], language: Any, text: str) -> Source:
+    return Source(language, text, tuple(step["options"]), step["entry"])
+
+
+def _read_launch(step: Mapping[str, Any]) -> Launch:
+    fields = {name: value for name, value in step.items() if name not in ("source", "entry", "options")}
+    fields["arguments"] = list(map(_read_argument, step["arguments"]))
+    return Launch(**_with_tuples(fields))
+
+
+def _read_argument(described: Mapping[str, Any]) -> Argument:
+    fields = _with_tuples(described)
+    kind = fields.pop("kind")
+    if kind == "Value":
+        return Value(bytes.fromhex(fields["raw"]))
+    if isinstance(fields.get("buffer"), dict):
+        fields["buffer"] = Scratch(**fields["buffer"])
+    return {"Pointer": Pointer, "Scratch": Scratch, "TensorMap": TensorMap}[kind](**fields)
+
+
+def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+
+
 def _read_result(folder: Path) -> tuple[dict[str, Any], dict[str, Source]]:
     """What an exported kernel keeps of the result, and its sources by file name."""
     try:
@@ -136,7 +183,7 @@ def _read_result(folder: Path) -> tuple[dict[str, Any], dict[str, Source]]:
         for step in about["steps"]:
             name = Path(step["source"]).name
             text = (folder / name).read_text(encoding="utf-8")
-            sources[name] = Source(about["language"], text, tuple(step["options"]), step["entry"])
+            sources[name] = _read_source(step, about["language"], text)
     except KeyError as missing:
         raise TuningError(f"{folder / RESULT_FILE} has no {missing}, so there is no kernel to export") from None
     except (OSError, ValueError, TypeError, RecursionError) as error:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from collectors.builder import Executable
 from collectors.check_data import relative_error
 from collectors.device import Device
 from collectors.files import typed_path, write_text
@@ -220,8 +219,6 @@ def _checked_kernel(task: Task, schedule: Schedule, program: Program, runner: Li
     """The worker has checked the program. This checks the very callable that the user gets."""
     parameters = catalog.parameters(task)
     data = runner.check_data(task)
-    (executable,) = runner.collector.build([program])
-    assert isinstance(executable, Executable)
     arguments = []
     written = []
     for parameter, buffer in zip(parameters, data.buffers, strict=True):
@@ -231,7 +228,7 @@ def _checked_kernel(task: Task, schedule: Schedule, program: Program, runner: Li
         if parameter.written:
             written.append(buffer)
     with runner.collector.exclusive():
-        kernel = Kernel(task.name, parameters, executable, runner.collector.target)
+        kernel = Kernel(task.name, parameters, program, runner.collector.target)
         results = kernel(*arguments)
     error = max(map(relative_error, results if isinstance(results, tuple) else [results], written))
     if error > data.tolerance:

@@ -30,8 +30,7 @@ def split_k_program(task=TASK):
 
 
 def tuned(ordinal=0):
-    (executable,) = Builder().link([split_k_program()])
-    return Kernel(TASK.name, catalog.parameters(TASK), executable, replace(TARGET, ordinal=ordinal))
+    return Kernel(TASK.name, catalog.parameters(TASK), split_k_program(), replace(TARGET, ordinal=ordinal))
 
 
 def exported(folder, task=TASK):

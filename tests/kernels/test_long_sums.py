@@ -21,8 +21,9 @@ def kernels_by_family(collector, task):
     schedules = {}
     for schedule in catalog.space(task, device):
         schedules.setdefault(f"{schedule['1.family']} shares" if "fusion" in schedule else schedule.family, schedule)
-    built = collector.build([catalog.program(task, schedule, device) for schedule in schedules.values()])
-    kernels = [Kernel(task.name, catalog.parameters(task), program, collector.target) for program in built]
+    programs = [catalog.program(task, schedule, device) for schedule in schedules.values()]
+    collector.build(programs)  # in parallel
+    kernels = [Kernel(task.name, catalog.parameters(task), program, collector.target) for program in programs]
     return dict(zip(schedules, kernels, strict=True))
 
 

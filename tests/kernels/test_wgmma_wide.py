@@ -168,8 +168,8 @@ def test_an_early_start_never_reads_what_the_kernel_before_has_yet_to_write(gpu_
     shapes = dict.fromkeys("XWR", (side, side))
     task = costmodel.expression("Y[i,j] = tanh(sum(X[i,k] * W[j,k]) / 16 - R[i,j])", shapes).with_dtype("float16")
     schedule = pick(task, {"bm": 64, "bn": 32, "bk": 64, "stages": 8, "splits": splits})
-    (built,) = gpu_collector.build([catalog.program(task, schedule, gpu_collector.target.device)])
-    kernel = Kernel(task.name, catalog.parameters(task), built, gpu_collector.target)
+    program = catalog.program(task, schedule, gpu_collector.target.device)
+    kernel = Kernel(task.name, catalog.parameters(task), program, gpu_collector.target)
     start = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).half().cuda()
 
     def iterate(after_each):
