@@ -15,6 +15,7 @@ from collectors.device import Target
 from collectors.targets import find_targets
 from costmodel.backends.registry import BACKENDS, backend_of
 from costmodel.graphs import passes
+from costmodel.graphs.attention_calls import use_attention_routine
 from costmodel.graphs.comparison import LibraryComparison
 from costmodel.graphs.execution import Built, BuiltRoutine, Execution
 from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, Node
@@ -70,7 +71,8 @@ def translated(trace: Trace, device: torch.device, kind: str, library: Collectio
     def covers(buffer: Buffer) -> bool:
         return buffer.device == device and buffer.dtype in DTYPES[kind] and buffer not in library_outputs
 
-    return translate(trace.fresh(), covers)
+    graph = trace.fresh()
+    return translate(use_attention_routine(graph) if kind == "cpu" else graph, covers)
 
 
 def kernel_tasks(graph: Graph, dtype: str | None = None) -> dict[KernelNode, tuple[Operator, list[Buffer]]]:

@@ -151,7 +151,7 @@ class KernelNode:
     output: Buffer
     kinds: tuple[str, ...]  # of the operations that it does, in order
     origins: tuple[LibraryNode, ...]  # those operations, as PyTorch runs them
-    operands: tuple[View, ...] = ()  # of a lone GEMM, pool or batch norm, for the passes that rewrite those
+    operands: tuple[View, ...] = ()  # of a lone GEMM, pool, batch norm or elementwise call, for the passes
     packed: bool = False  # its static inputs are packed in advance
 
     @property
@@ -224,6 +224,7 @@ class Graph:
     folded: set[Buffer] = field(default_factory=set)  # computed once for each set of weights
     reuses_buffers: bool = False
     tunes: bool = False
+    fuses_attention: bool = False  # its device has the routine for attention
 
     @property
     def returned(self) -> set[Buffer]:

@@ -72,6 +72,8 @@ def _kernel_result(node: LibraryNode, used: Collection[Buffer]) -> View | None:
 def _lowered(node: LibraryNode, result: View) -> list[Node]:
     kind, lowering = OPERATORS[node.label]
     builder = NodeBuilder(result)
+    if kind in ("elementwise", "softmax"):
+        builder.operands = tuple(node.views)
     if not accepts(lowering, (builder, *node.arguments), node.keywords):
         raise NotCovered
     value = lowering(builder, *node.arguments, **node.keywords)

@@ -210,6 +210,7 @@ def test_under_a_gpus_rule_each_operator_stays_with_pytorch_unless_ours_is_faste
     for name in ("compares_every_operator", "library_time_ratio", "min_compared_us"):
         monkeypatch.setattr(CpuBackend, name, getattr(CudaBackend, name))
     monkeypatch.setattr("costmodel.graphs.routines.registry.WRITERS", {})  # a GPU has no routines
+    monkeypatch.setattr("costmodel.graphs.compiling.use_attention_routine", lambda graph: graph)
 
     def program_sampler(runner, task, program):
         if losing == "everything":

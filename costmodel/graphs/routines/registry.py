@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from collectors.device import Device
 from costmodel.graphs.graph import Buffer, Graph, LibraryNode, View
 from costmodel.graphs.node_builder import NotCovered
+from costmodel.graphs.routines.attention import attention_call
 from costmodel.graphs.routines.copies import COPIES
 from costmodel.graphs.routines.indexing import INDEXING
 from costmodel.graphs.routines.interface import RoutineCall, Strided, Writer
@@ -16,6 +17,7 @@ from costmodel.graphs.translation import accepts
 # By ATen's name.
 WRITERS: Mapping[str, Writer] = {
     **{name: loop_writer(loops_of) for name, loops_of in (POINTWISE | COPIES | INDEXING | SCANS).items()},
+    "fused_attention": attention_call,  # attention_calls.py puts it in the place of ATen's
 }
 # Their result is their first argument with some values changed. If the two lie at one address with the same strides,
 # only those values are written, and none after a fault. No other argument may then share that memory.
