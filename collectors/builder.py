@@ -13,6 +13,8 @@ from pathlib import Path
 from collectors import compilers
 from collectors.cache import has_process_folder, mark_used, process_folder, trim_cache, warn_unwritable
 from collectors.child import Child, ChildDied
+from collectors.compiler_notes import usable_versions
+from collectors.cpu.describe import cpu_flags
 from collectors.errors import DeviceError
 from collectors.files import cache_folder, replacing, write_text
 from collectors.measurement import BuildReport, Measurement, Status
@@ -52,9 +54,11 @@ class Executable:
 Built = Binary | Measurement  # a failed build is the program's whole measurement
 
 
-def cache_key(source: Source) -> str:
+def cache_key(source: Source, compiler_version: str) -> str:
     compiler = compilers.command(source.language)
-    parts = [source.text, source.options, compiler, compilers.version(compiler), platform.machine()]
+    parts = [source.text, source.options, compiler, compiler_version, platform.machine()]
+    if any(option.endswith("=native") for option in (*compiler, *source.options)):
+        parts.append(sorted(cpu_flags()))  # the binary may use any of them
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
@@ -101,6 +105,8 @@ class Builder:
             mark_used(Path(built.path).with_suffix(".json"))
 
     def _compile_all(self, sources: list[Source], progress: Progress) -> None:
+        for language in {source.language for source in sources}:
+            compilers.version(compilers.command(language))  # raises if there is no compiler
         idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
         children: list[Child] = []
 
@@ -157,10 +163,10 @@ class Builder:
             return _store(process_folder(), source, compiled.binary, report)
 
     def _cached(self, source: Source) -> Binary | None:
-        binary = _load(self._folder, source)
-        if binary is None and has_process_folder():
-            return _load(process_folder(), source)
-        return binary
+        folders = [self._folder, process_folder()] if has_process_folder() else [self._folder]
+        versions = usable_versions(self._folder, source.language)
+        entries = (_load(folder, source, version) for folder in folders for version in versions)
+        return next(filter(None, entries), None)
 
 
 def _linked(program: Program, built: Mapping[Source, Built]) -> Executable | Measurement:
@@ -174,7 +180,7 @@ def _linked(program: Program, built: Mapping[Source, Built]) -> Executable | Mea
 
 
 def _store(folder: Path, source: Source, binary: bytes, report: BuildReport) -> Binary:
-    path = _path(folder, source)
+    path = _path(folder, source, report.compiler)
     with replacing(path) as temporary:
         temporary.write_bytes(binary)
     entry = {"sha256": hashlib.sha256(binary).hexdigest(), "report": asdict(report)}
@@ -182,9 +188,9 @@ def _store(folder: Path, source: Source, binary: bytes, report: BuildReport) -> 
     return Binary(str(path), source.entry, report)
 
 
-def _load(folder: Path, source: Source) -> Binary | None:
+def _load(folder: Path, source: Source, compiler_version: str) -> Binary | None:
     """A damaged entry is a miss."""
-    path = _path(folder, source)
+    path = _path(folder, source, compiler_version)
     try:
         entry = json.loads(path.with_suffix(".json").read_bytes())
         if entry["sha256"] != hashlib.sha256(path.read_bytes()).hexdigest():
@@ -194,5 +200,5 @@ def _load(folder: Path, source: Source) -> Binary | None:
         return None
 
 
-def _path(folder: Path, source: Source) -> Path:
-    return folder / f"{cache_key(source)}.{BINARY_SUFFIX[source.language]}"
+def _path(folder: Path, source: Source, compiler_version: str) -> Path:
+    return folder / f"{cache_key(source, compiler_version)}.{BINARY_SUFFIX[source.language]}"

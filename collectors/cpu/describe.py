@@ -24,7 +24,7 @@ def cpu_target(threads: int | None = None) -> Target:
     units = _thread_count(threads)
     info = _cpu_info()
     model = MODEL_NAME_FILLER.sub("", info.get("model name", platform.machine()))
-    flags = set(info.get("flags", "").split())
+    flags = cpu_flags()
     sysfs = Path(f"/sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}")
     cache_bytes = USUAL_CACHE_BYTES | _cache_bytes(sysfs)
     device = Device(
@@ -41,6 +41,12 @@ def cpu_target(threads: int | None = None) -> Target:
     )
     kernel_release = platform.release().partition("-")[0]
     return Target(device=device, hardware="cpu", driver=f"Linux {kernel_release}")
+
+
+def cpu_flags() -> set[str]:
+    """The extensions of the instruction set that this host's CPU has."""
+    info = _cpu_info()
+    return set(info.get("flags", info.get("Features", "")).split())  # x86, or Arm
 
 
 def _thread_count(asked: int | None) -> int:

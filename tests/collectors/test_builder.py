@@ -1,3 +1,4 @@
+import platform
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ C = Source("c", "void kernel(void** arguments) {}")
 CUDA = Source("cuda", 'extern "C" __global__ void kernel() {}', ("-arch=sm_80",))
 
 
-def test_the_key_covers_source_options_architecture_and_compiler(monkeypatch):
+def test_the_key_covers_source_options_architecture_and_compiler():
     sources = [
         C,
         replace(C, text=C.text + " "),
@@ -21,9 +22,16 @@ def test_the_key_covers_source_options_architecture_and_compiler(monkeypatch):
         CUDA,
         replace(CUDA, options=("-arch=sm_90",)),
     ]
-    keys = {cache_key(source) for source in sources}
-    monkeypatch.setattr(compilers, "version", lambda compiler: "another release")
-    assert len(keys | {cache_key(C), cache_key(CUDA)}) == 7
+    keys = {cache_key(source, "one release") for source in sources}
+    assert len(keys | {cache_key(C, "another release"), cache_key(CUDA, "another release")}) == 7
+
+
+def test_only_a_native_binary_is_kept_apart_for_each_kind_of_cpu(monkeypatch):
+    sources = [C, replace(C, options=("-march=native",))]
+    here = [cache_key(source, "one release") for source in sources]
+    monkeypatch.setattr("collectors.builder.cpu_flags", lambda: {"another"})
+    there = [cache_key(source, "one release") for source in sources]
+    assert here[0] == there[0] and here[1] != there[1]
 
 
 def test_a_source_is_compiled_once():
@@ -52,6 +60,45 @@ def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.setenv("CC", "no-such-cc")
     with pytest.raises(DeviceError, match="no C compiler runs as 'no-such-cc'"):
         Builder().build([C])
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Starts with an empty cache. Call it with the version that the compiler then reports, or None to remove it."""
+    compiler = tmp_path / "cc"
+    monkeypatch.setenv("CC", str(compiler))
+    monkeypatch.setenv("COSTMODEL_CACHE", str(tmp_path / "cache"))
+
+    def change(version):
+        compilers.version.cache_clear()
+        compiler.unlink(missing_ok=True)
+        if version:
+            compiler.write_text(f'#!/bin/sh\ncase "$*" in *--version) echo {version};; *) cc "$@";; esac\n')
+            compiler.chmod(0o755)
+
+    return change
+
+
+def test_another_compiler_builds_again_and_none_finds_the_binaries_of_both(install):
+    other = replace(C, text=C.text + "// other")
+    install("first")
+    only_first = Builder().build([C, other])[other]
+    install("second")
+    second = Builder().require(C)
+    assert second.report.compiler == "second"
+    install(None)
+    assert Builder().build([C, other]) == {C: second, other: only_first}
+    with pytest.raises(DeviceError, match="no C compiler runs as"):
+        Builder().build([C, replace(C, text=C.text + "// new")])
+
+
+def test_a_host_without_a_compiler_takes_no_binary_of_another_c_library(install, monkeypatch):
+    install("first")
+    Builder().require(C)
+    install(None)
+    monkeypatch.setattr("collectors.compiler_notes._host_kind", lambda: (platform.machine(), "glibc", "2.17"))
+    with pytest.raises(DeviceError, match="no C compiler runs as"):
+        Builder().require(C)
 
 
 @pytest.mark.parametrize(
