@@ -1,7 +1,7 @@
 """The one way in to the families: a task's space, programs, plans and check data on a device."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ from collectors.check_data import CheckData
 from collectors.device import Device
 from collectors.program import Program
 from collectors.records import ProgramId
+from costmodel.backends.cpu.packed_layout import stage_layout
 from costmodel.backends.cuda import triton_gemm
 from costmodel.backends.registry import FAMILIES, backend_of
 from costmodel.kernels.parameters import Parameter
@@ -82,6 +83,20 @@ def without_winograd(schedules: Sequence[Schedule]) -> list[Schedule]:
 def program(task: Task, schedule: Schedule, device: Device) -> Program:
     """A schedule's sources and launches. Their pointers number the task's `parameters`."""
     return _programs(task).program(schedule, device)
+
+
+def packed_layout(task: Operator, schedule: Schedule) -> Hashable | None:
+    """What a schedule makes of its task's frozen inputs in advance. None if it makes nothing.
+
+    Given the same frozen inputs, schedules with equal layouts can read each other's bytes, whatever the other sizes.
+    """
+    made: list[Hashable] = []
+    for stage, stage_schedule in chain.parts(task, schedule):
+        if stage.output.frozen:
+            made.append(stage)
+        elif layout := stage_layout(stage, stage_schedule):
+            made.append((layout, layout.tensors))
+    return tuple(made) or None
 
 
 def check_data(task: Task, device: Device) -> CheckData:

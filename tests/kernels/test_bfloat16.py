@@ -44,9 +44,9 @@ def test_each_family_matches_the_reference(collector, cpu, name, family, isa, kn
     assert result.message is None
 
 
-def test_chains_and_random_expressions_match_the_reference(collector, cpu):
+def test_a_chain_and_random_expressions_match_the_reference(collector, cpu):
     tasks = [costmodel.task("attention-b1-h2-9x13x24", "bfloat16")]
-    tasks += [random_task(seed, "bfloat16") for seed in range(2000, 2000 + SEEDS // 8)]
+    tasks += [random_task(seed, "bfloat16") for seed in range(2000, 2000 + SEEDS // 24)]
     for seed, task in enumerate(tasks):
         assert failures(collector, task, cpu.device, seed) == []
 

@@ -10,6 +10,7 @@ from collectors.device import Target
 from collectors.program import Launcher, Source
 from costmodel.backends.cpu.caller import CpuCaller
 from costmodel.backends.cpu.dot import Dot
+from costmodel.backends.cpu.gemv import Gemv
 from costmodel.backends.cpu.nest import CpuNest
 from costmodel.backends.cpu.outer import Outer
 from costmodel.backends.cpu.rows import CpuRows
@@ -30,8 +31,8 @@ class CpuBackend(Backend):
     language = "c"
     source_suffix = "c"
     dtypes = ("float32", "bfloat16")
-    families = (Outer(), Dot(), Winograd(), CpuRows(), CpuNest())
-    gemm_tiers = (("outer", "dot", "winograd"),)
+    families = (Outer(), Dot(), Gemv(), Winograd(), CpuRows(), CpuNest())
+    gemm_tiers = (("outer", "dot", "gemv", "winograd"),)
     row_family = "rows"
     nest_family = "nest"
     space_rules = RULES

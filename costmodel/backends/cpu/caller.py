@@ -11,10 +11,10 @@ import numpy as np
 from collectors.builder import Executable
 from collectors.cpu.launcher import CpuLauncher
 from collectors.program import Pointer
+from costmodel.backends.cpu.isas import LINE_BYTES
 from costmodel.kernels.arrays import as_numpy, as_torch
 from costmodel.kernels.parameters import Parameter
 
-LINE_BYTES = 64
 ALIGNED_FROM_BYTES = 1 << 16  # for a smaller output, aligning it takes longer than it saves
 
 from_buffer: Any = c_char.from_buffer

@@ -1,14 +1,6 @@
 // Dot products: vectors run along K, so neither operand is transposed and b is read once for each block of rows.
 // That suits a thin a. A bfloat16 b is read as it lies, and widened in registers. Knobs: LANES MR NR.
 
-// The horizontal sum of a vector.
-INLINE float total(vec v) {
-  union { vec whole; quad parts[LANES / 4]; } split = {v};
-  quad sum = split.parts[0];
-  UNROLL for (int i = 1; i < LANES / 4; i++) sum += split.parts[i];
-  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
-}
-
 INLINE void multiply(const int rows, const float* const* a, const B_READ* const* b, long depth, float* c, long stride,
                      long columns, long accumulate) {
   vec sums[MR][NR];

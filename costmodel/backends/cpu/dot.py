@@ -15,7 +15,14 @@ from costmodel.backends.cpu import costs, gemm_plan
 from costmodel.backends.cpu.blocking import Blocking, balanced, copy_stride, depth_blocks, useful_sizes
 from costmodel.backends.cpu.conversions import is_narrow, is_usable_in_place
 from costmodel.backends.cpu.gemm import accessors, gemm_program
-from costmodel.backends.cpu.gemm_plan import copied_share, copied_to_float32_share, step_cycles, value_cycles
+from costmodel.backends.cpu.gemm_plan import (
+    HORIZONTAL_SUM_CYCLES,
+    TAIL_TERM_CYCLES,
+    copied_share,
+    copied_to_float32_share,
+    step_cycles,
+    value_cycles,
+)
 from costmodel.backends.cpu.isas import COMPUTE_BYTES, ISAS, lanes_of
 from costmodel.backends.cpu.threads import largest_share, row_threads, thread_grids
 from costmodel.kernels.family import gemm_of
@@ -28,8 +35,6 @@ REGISTER_TILES = {16: ((3, 4), (2, 4), (1, 8), (1, 4)), 32: ((4, 6), (4, 4), (2,
 ROW_BLOCKS = (12, 36, 108)
 DEPTH_BLOCKS = (512, 2048, 8192)
 
-HORIZONTAL_SUM_CYCLES = 5  # to add up a vector's lanes and store the result
-TAIL_TERM_CYCLES = 3  # for each value of K that whole vectors leave over
 X_MISS_SHARE = 0.5  # of the time to fetch x, which the thread waits for
 
 

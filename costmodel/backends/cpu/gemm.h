@@ -10,6 +10,14 @@ INLINE long block_depth(const struct Problem* p, long k) { return least(p->kc, p
 // Copied rows lie a cache line further apart than they need, so that they do not compete for the same sets.
 INLINE long copy_stride(long length) { return ceil_div(length, LINE_VALUES) * LINE_VALUES + LINE_VALUES; }
 
+// The horizontal sum of a vector.
+INLINE float total(vec v) {
+  union { vec whole; quad parts[LANES / 4]; } split = {v};
+  quad sum = split.parts[0];
+  UNROLL for (int i = 1; i < LANES / 4; i++) sum += split.parts[i];
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
 // Each may write up to a vector too many.
 INLINE void copy_floats(float* to, const float* from, long length) {
   long at = 0;

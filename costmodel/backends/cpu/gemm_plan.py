@@ -17,6 +17,8 @@ from costmodel.kernels.work import instructions, padded_share
 UNFUSED_FMA_SLOTS = 1.5  # what a multiplication and an addition take of the FMA units, where they are not fused
 VECTOR_STORE_CYCLES = 0.5
 RUN_CYCLES = 15  # to find where a run starts
+HORIZONTAL_SUM_CYCLES = 5  # to add up a vector's lanes and store the result
+TAIL_TERM_CYCLES = 3  # of a dot product, for each value of K that whole vectors leave over
 MAX_ALIGNMENT = 1024  # in values; the model is told of none larger
 
 

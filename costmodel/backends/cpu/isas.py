@@ -9,7 +9,8 @@ from costmodel.kernels.plan import Column
 # Kernels compute in float32, whatever their tensors' dtype. Lanes, accumulators and scratch all hold it.
 COMPUTE_DTYPE = "float32"
 COMPUTE_BYTES = 4
-LINE_VALUES = 64 // COMPUTE_BYTES  # in a cache line
+LINE_BYTES = 64
+LINE_VALUES = LINE_BYTES // COMPUTE_BYTES  # in a cache line
 
 
 class Isa(NamedTuple):

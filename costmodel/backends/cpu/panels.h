@@ -45,7 +45,12 @@ INLINE void step(const int rows, const int vectors, vec sums[MR][NV], const floa
   UNROLL for (int j = 0; j < vectors; j++) column[j] = load(b + j * LANES, WHOLE);
   UNROLL for (int i = 0; i < rows; i++) {
     const vec value = splat(a[i][k]);
-    UNROLL for (int j = 0; j < vectors; j++) sums[i][j] += value * column[j];
+    UNROLL for (int j = 0; j < vectors; j++)
+#if AVX2  // with bfloat16 panels, GCC's own FMAs move the accumulators from register to register, and spill some
+      if (sizeof *b < sizeof(float)) __asm__("vfmadd231ps %2, %1, %0" : "+x"(sums[i][j]) : "x"(value), "x"(column[j]));
+      else
+#endif
+        sums[i][j] += value * column[j];
   }
 }
 
