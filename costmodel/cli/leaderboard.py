@@ -33,7 +33,8 @@ NEURAL_KINDS = ("mlp", "transformer", "gnn")
 OPENING = """# Leaderboard
 
 `costmodel leaderboard` wrote this page from recorded timings. Each model is trained without a board's test tasks and
-scored on them. A cell is the mean of {seeds} seeds and their standard deviation.
+scored on them. A cell is the mean of {seeds} seeds and their standard deviation. Scores cover only the programs
+that a dataset has timings of, and its card says which are missing. The `h100` dataset lacks the slowest 5%.
 """
 
 Config = dict[str, Any]  # a part of conf/leaderboard/config.yaml
