@@ -4,7 +4,7 @@ It is functional: an in-out tensor comes back as a new one, which the graph then
 imported with PyTorch, so it imports little else until a kernel has to be loaded.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -83,8 +83,9 @@ def _load(description: str) -> Traceable:
     from costmodel.dispatch.dynamic_kernel import load_dynamic_kernel
     from costmodel.programs.callable import load_kernel
 
+    loaders: dict[str, Callable[[str], Traceable]] = {"tuned": load_kernel, "dynamic": load_dynamic_kernel}
     with traceable.reading(description) as fields:
-        load = {"tuned": load_kernel, "dynamic": load_dynamic_kernel}[fields["kind"]]
+        load = loaders[fields["kind"]]
     return load(description)
 
 
