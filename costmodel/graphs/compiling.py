@@ -20,6 +20,7 @@ from costmodel.graphs.comparison import LibraryComparison
 from costmodel.graphs.execution import Built, BuiltRoutine, Execution
 from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, Node
 from costmodel.graphs.passes.selector import selected_passes
+from costmodel.graphs.routines.exactness import truncated_buffers
 from costmodel.graphs.routines.registry import routine_calls
 from costmodel.graphs.scratch_inputs import ScratchInputs
 from costmodel.graphs.tracing import Trace
@@ -67,6 +68,8 @@ def target_of(device: torch.device) -> Target:
 def translated(trace: Trace, device: torch.device, kind: str, library: Collection[LibraryNode] = ()) -> Graph:
     """A new graph, with a kernel node for each operation that we cover. Those in `library` stay with PyTorch."""
     library_outputs = {buffer for node in library for buffer in node.writes}
+    if kind == "cpu":
+        library_outputs |= truncated_buffers(trace.graph)
 
     def covers(buffer: Buffer) -> bool:
         return buffer.device == device and buffer.dtype in DTYPES[kind] and buffer not in library_outputs

@@ -12,15 +12,16 @@ from costmodel.graphs.routines.registry import WRITERS
 
 # Besides the pointwise operators and those that we cover.
 ANY_LAYOUT_PREFIXES = (
-    "_adaptive_avg_pool", "_log_softmax", "adaptive_max_pool", "avg_pool", "baddbmm", "linalg_vector_norm", "max",
-    "reflection_pad", "replication_pad", "roll", "upsample", "var",
+    "_adaptive_avg_pool", "adaptive_max_pool", "avg_pool", "max", "reflection_pad", "replication_pad", "upsample",
+    "var",
 )  # fmt: skip
+NEED_CONTIGUITY = frozenset({"native_group_norm"})  # of those that we cover, where a call stays with PyTorch
 
 
 def takes_any_layout(node: Node) -> bool:
     if isinstance(node, KernelNode) or not node.operations:  # the calls that passes add are ours too
         return True
-    if not node.pure or _is_attention(node):
+    if not node.pure or node.label in NEED_CONTIGUITY or _is_attention(node):
         return False
     is_pointwise = torch.Tag.pointwise in getattr(node.function, "tags", ())
     is_covered = node.label in OPERATORS or node.label in WRITERS

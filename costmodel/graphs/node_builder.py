@@ -7,7 +7,7 @@ from typing import Any
 from costmodel.graphs.graph import Buffer, KernelNode, LibraryNode, View, axes_of, fresh_name, read_by, views_in
 from costmodel.tasks.affine import Affine, Index, plain
 from costmodel.tasks.formula import Constant, Load, Statement, Value
-from costmodel.tasks.limits import MAX_NUMBER
+from costmodel.tasks.limits import MAX_AXES, MAX_NUMBER
 
 Subscript = Index | Affine
 Reader = Callable[[Sequence[Subscript]], Value]  # gives a tensor's value at some subscripts
@@ -54,6 +54,24 @@ class NodeBuilder:
         self._statements.append(Statement(name, tuple(indices), value))
         return lambda subscripts: Load(name, _affines(subscripts))
 
+    def split(self, axis: int, parts: int) -> tuple[Index, Index]:
+        """Makes two axes of one of the result's, and returns their indices: which part, and where in it.
+
+        A subscript cannot divide, so this is how a formula finds a channel's group. The node then writes a new buffer,
+        in which the values lie as they would have.
+        """
+        whole = self.indices[axis]
+        pair = (Index(f"{whole.name}g", parts), Index(f"{whole.name}m", whole.extent // parts))
+        self.indices = (*self.indices[:axis], *pair, *self.indices[axis + 1 :])
+        if len(self.indices) > MAX_AXES:
+            raise NotCovered
+        stored = self._stored_indices()
+        place = stored.index(whole)
+        stored = (*stored[:place], *pair, *stored[place + 1 :])
+        buffer = self._result.buffer.like(tuple(index.extent for index in stored))
+        self._result = View(buffer, self.indices, _affines(stored))
+        return pair
+
     def derive(self, function: Callable[..., Any], shape: Sequence[int], *arguments: Any) -> View:
         """Adds a tensor that PyTorch computes before the kernel runs."""
         output = self._result.buffer
@@ -65,8 +83,7 @@ class NodeBuilder:
     def node(self, value: Value, kind: str, origins: Sequence[LibraryNode]) -> KernelNode:
         """The finished node, whose result is `value`."""
         output = self._result.buffer
-        buffer_indices = tuple(next(iter(subscript.indices)) for subscript in self._result.subscripts)
-        statements = (*self._statements, Statement(output.name, buffer_indices, value))
+        statements = (*self._statements, Statement(output.name, self._stored_indices(), value))
         return KernelNode(
             statements=statements,
             reads=read_by(statements, self._buffers),
@@ -75,6 +92,10 @@ class NodeBuilder:
             origins=tuple(origins),
             operands=self.operands,
         )
+
+    def _stored_indices(self) -> tuple[Index, ...]:
+        """The result's indices in the order of its buffer's axes."""
+        return tuple(next(iter(subscript.indices)) for subscript in self._result.subscripts)
 
 
 def reduction_over(

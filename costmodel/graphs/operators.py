@@ -13,17 +13,18 @@ import torch
 
 from costmodel.graphs.graph import View, axes_of, views_in
 from costmodel.graphs.node_builder import NodeBuilder, NotCovered, Reader, reduction_over
-from costmodel.tasks.affine import Affine, Index, plain
+from costmodel.tasks.affine import Affine, Index, plain, row_major, volume
 from costmodel.tasks.formula import Position, Reduce, Value, call
+from costmodel.tasks.symbols import is_symbolic
 
 MAX_CONCATENATED_TENSORS = 8
 MAX_ATTENTION_SCORES = 1 << 26  # our attention stores them, and PyTorch's does not
 LOWEST_FLOAT = torch.finfo(torch.float32).min  # a mask may be this low, and only minus infinity hides a whole row
 MIN_SOFTMAX_SUM = 1e-30  # a row that is all masked sums to 0, and any other to at least 1
 EXACT_EXP = "exp_subnormal"  # a logarithm may follow, which would turn a flushed result into minus infinity
-QUICK_EXP = "exp"  # for probabilities that only a GEMM reads
+QUICK_EXP = "exp"  # for probabilities that only a GEMM or a sum reads
 
-GEMM_KINDS = frozenset({"linear", "bmm", "convolution", "attention"})
+GEMM_KINDS = frozenset({"linear", "bmm", "baddbmm", "convolution", "attention"})
 POINTWISE_KINDS = frozenset({"elementwise", "batch_norm"})
 WINDOW_KINDS = frozenset({"convolution", "pool"})
 
@@ -81,6 +82,14 @@ def gelu(builder: NodeBuilder, x: View, approximate: str = "none") -> Value:
     return call("add", call("gelu", value), call("mul", value, 0))
 
 
+def glu(builder: NodeBuilder, x: View, axis: int = -1) -> Value:
+    indices = builder.indices
+    axis %= len(indices)
+    second_half = plain(indices[axis]).shifted(indices[axis].extent)
+    gate = builder.read(x, [*indices[:axis], second_half, *indices[axis + 1 :]])
+    return call("mul", builder.read(x, indices), call("sigmoid", gate))
+
+
 def cat(builder: NodeBuilder, tensors: Sequence[View], axis: int = 0) -> Value:
     """The sum of the parts, each shifted to its place, since a part reads as zero outside itself."""
     parts = [part for part in tensors if part.size]
@@ -89,7 +98,8 @@ def cat(builder: NodeBuilder, tensors: Sequence[View], axis: int = 0) -> Value:
     indices = builder.indices
     axis %= len(indices)
     # Whole rows, such as the tokens of a key cache, are copied faster by a routine.
-    if len(parts) > 1 and axis == len(indices) - 2 and parts[0].buffer.device.type == "cpu":
+    joins_rows = axis == len(indices) - 2 or is_symbolic(indices[axis].extent)
+    if len(parts) > 1 and joins_rows and parts[0].buffer.device.type == "cpu":
         raise NotCovered
     start = 0
     values = []
@@ -109,6 +119,15 @@ def gemm(builder: NodeBuilder, x: View, w: View, bias: View | None = None) -> Va
     return total if bias is None else call("add", total, builder.broadcast(bias))
 
 
+def baddbmm(builder: NodeBuilder, addend: View, x: View, w: View, *, beta: float = 1, alpha: float = 1) -> Value:
+    if not alpha:  # PyTorch may then skip the product, and any NaN in it
+        raise NotCovered
+    value = call("mul", gemm(builder, x, w), builder.broadcast(alpha))
+    if not beta:
+        return value
+    return call("add", value, call("mul", builder.broadcast(addend), builder.broadcast(beta)))
+
+
 def convolution(
     builder: NodeBuilder,
     x: View,
@@ -121,10 +140,16 @@ def convolution(
     _output_padding: Sequence[int],
     groups: int,
 ) -> Value:
-    image, out_channel = builder.indices[:2]
-    depthwise = groups == x.shape[1] == out_channel.extent > 1
-    if transposed or (groups > 1 and not depthwise):
+    if transposed:
         raise NotCovered
+    image, channel = builder.indices[:2]
+    depthwise = groups == x.shape[1] == channel.extent > 1
+    out_channel = plain(channel)
+    group_start = []  # the terms of its group's first input channel
+    if groups > 1 and not depthwise:
+        group, member = builder.split(1, groups)
+        out_channel = row_major([group, member])
+        group_start = [(group, w.shape[1])]
     taps = axes_of(w.shape[2:], "r")
     window = _window(builder, taps, stride, padding, dilation)
     if depthwise:
@@ -134,7 +159,7 @@ def convolution(
     else:
         in_channel = Index("c", w.shape[1])
         summed = (*taps, in_channel)
-        pixel = builder.read(x, [image, in_channel, *window])
+        pixel = builder.read(x, [image, Affine.of([*group_start, (in_channel, 1)]), *window])
         weight = builder.read(w, [out_channel, in_channel, *taps])
     builder.operands = (x, w) if bias is None else (x, w, bias)
     total = Reduce("sum", summed, call("mul", pixel, weight))
@@ -166,6 +191,14 @@ def average_pool(
     if ceil_mode or divisor or (any(padding) and not counts_padding):
         raise NotCovered
     return _pool(builder, "mean", x, size, stride, padding, (1,))
+
+
+def adaptive_average_pool(builder: NodeBuilder, x: View, sizes: Sequence[int]) -> Value:
+    """Only where all windows have one size."""
+    sides = list(zip(x.shape[-2:], sizes, strict=True))
+    if any(given % wanted for given, wanted in sides):
+        raise NotCovered
+    return average_pool(builder, x, [given // wanted for given, wanted in sides])
 
 
 def _pool(
@@ -200,7 +233,7 @@ def _for_each_side(setting: Sequence[int], sides: int) -> list[int]:
     return list(setting) * sides if len(setting) == 1 else list(setting)
 
 
-def reduction(kind: str) -> Lowering:
+def reduction(kind: str, term: Callable[[Value], Value] = lambda value: value) -> Lowering:
     def lowering(builder: NodeBuilder, x: View, dims: Sequence[int] | None = None, keepdim: bool = False) -> Value:
         rank = len(x.shape)
         if not rank:
@@ -209,9 +242,22 @@ def reduction(kind: str) -> Lowering:
         result_indices = iter(builder.indices)
         subscripts = [next(result_indices) if keepdim or axis not in axes else Affine() for axis in range(rank)]
         reduced, along = reduction_over(axes, x.shape, subscripts)
-        return Reduce(kind, reduced, builder.read(x, along))
+        return Reduce(kind, reduced, term(builder.read(x, along)))
 
     return lowering
+
+
+def largest_value(builder: NodeBuilder, x: View, axis: int | None = None, keepdim: bool = False) -> Value:
+    return reduction("max")(builder, x, None if axis is None else [axis], keepdim)
+
+
+def vector_norm(
+    builder: NodeBuilder, x: View, order: float = 2, dims: Sequence[int] | None = None, keepdim: bool = False
+) -> Value:
+    # Over one value PyTorch takes no square, which could overflow.
+    if order != 2 or x.size == volume(builder.indices):
+        raise NotCovered
+    return call("sqrt", reduction("sum", partial(call, "square"))(builder, x, dims, keepdim))
 
 
 def softmax(safe: bool) -> Lowering:
@@ -221,6 +267,16 @@ def softmax(safe: bool) -> Lowering:
         return _softmax(builder, builder.indices, partial(builder.read, x), axis, safe, EXACT_EXP)
 
     return lowering
+
+
+def log_softmax(builder: NodeBuilder, x: View, axis: int, _half_to_float: bool) -> Value:
+    if not x.shape:
+        raise NotCovered
+    indices = builder.indices
+    reduced, along = reduction_over([axis % len(indices)], x.shape, indices)
+    row_max = Reduce("max", reduced, builder.read(x, along))
+    shifted = builder.define(indices, call("sub", builder.read(x, indices), row_max))
+    return call("sub", shifted(indices), call("log", Reduce("sum", reduced, call(QUICK_EXP, shifted(along)))))
 
 
 def _softmax(builder: NodeBuilder, indices: Sequence[Index], score: Reader, axis: int, safe: bool, exp: str) -> Value:
@@ -239,16 +295,44 @@ def _softmax(builder: NodeBuilder, indices: Sequence[Index], score: Reader, axis
 def layer_norm(
     builder: NodeBuilder, x: View, shape: Sequence[int], weight: View | None, bias: View | None, epsilon: float
 ) -> Value:
+    value = _normalised(builder, partial(builder.read, x), len(shape), epsilon)
+    return _scaled_and_shifted(value, builder.broadcast, weight, bias)
+
+
+def group_norm(
+    builder: NodeBuilder,
+    x: View,
+    weight: View | None,
+    bias: View | None,
+    _images: int,
+    _channels: int,
+    _pixels: int,
+    groups: int,
+    epsilon: float,
+) -> Value:
+    channel = row_major(builder.split(1, groups))
     indices = builder.indices
-    reduced, along = reduction_over(range(len(indices) - len(shape), len(indices)), x.shape, indices)
-    mean = Reduce("mean", reduced, builder.read(x, along))
-    centred = builder.define(indices, call("sub", builder.read(x, indices), mean))
+    grouped = builder.define(indices, builder.read(x, [indices[0], channel, *indices[3:]]))
+    value = _normalised(builder, grouped, len(indices) - 2, epsilon)
+    return _scaled_and_shifted(value, lambda view: builder.read(view, [channel]), weight, bias)
+
+
+def _normalised(builder: NodeBuilder, x: Reader, axes: int, epsilon: float) -> Value:
+    """With mean 0 and variance 1 along so many of the last axes."""
+    indices = builder.indices
+    shape = [index.extent for index in indices]
+    reduced, along = reduction_over(range(len(indices) - axes, len(indices)), shape, indices)
+    mean = Reduce("mean", reduced, x(along))
+    centred = builder.define(indices, call("sub", x(indices), mean))
     variance = Reduce("mean", reduced, call("square", centred(along)))
-    value = call("mul", centred(indices), call("rsqrt", call("add", variance, epsilon)))
+    return call("mul", centred(indices), call("rsqrt", call("add", variance, epsilon)))
+
+
+def _scaled_and_shifted(value: Value, read: Callable[[View], Value], weight: View | None, bias: View | None) -> Value:
     if weight is not None:
-        value = call("mul", value, builder.broadcast(weight))
+        value = call("mul", value, read(weight))
     if bias is not None:
-        value = call("add", value, builder.broadcast(bias))
+        value = call("add", value, read(bias))
     return value
 
 
@@ -287,11 +371,7 @@ def batch_norm(
     # Deriving the two at each call would take several launches, so the kernel does it.
     inverse_deviation = call("rsqrt", call("add", builder.read(variance, channel), epsilon))
     value = call("mul", call("sub", value, builder.read(mean, channel)), inverse_deviation)
-    if weight is not None:
-        value = call("mul", value, builder.read(weight, channel))
-    if bias is not None:
-        value = call("add", value, builder.read(bias, channel))
-    return value
+    return _scaled_and_shifted(value, lambda view: builder.read(view, channel), weight, bias)
 
 
 def attention(
@@ -355,6 +435,7 @@ ELEMENTWISE: dict[str, Lowering] = {
     "hardswish": elementwise(lambda x: call("mul", x, hard_sigmoid(x))),
     "leaky_relu": elementwise(leaky_relu),
     "clone": lambda builder, x, memory_format=None: builder.broadcast(x),
+    "glu": glu,
     "cat": cat,
 }
 # By ATen's name.
@@ -363,15 +444,22 @@ OPERATORS: dict[str, CoveredOperator] = {
     "mm": CoveredOperator("linear", gemm),
     "addmm": CoveredOperator("linear", lambda builder, bias, x, w: gemm(builder, x, w, bias)),
     "bmm": CoveredOperator("bmm", gemm),
+    "baddbmm": CoveredOperator("baddbmm", baddbmm),
     "convolution": CoveredOperator("convolution", convolution),
     "max_pool2d_with_indices": CoveredOperator("pool", max_pool),
     "avg_pool2d": CoveredOperator("pool", average_pool),
+    "_adaptive_avg_pool2d": CoveredOperator("pool", adaptive_average_pool),
     "mean": CoveredOperator("reduction", reduction("mean")),
     "sum": CoveredOperator("reduction", reduction("sum")),
     "amax": CoveredOperator("reduction", reduction("max")),
+    "amin": CoveredOperator("reduction", reduction("min")),
+    "max": CoveredOperator("reduction", largest_value),
+    "linalg_vector_norm": CoveredOperator("reduction", vector_norm),
+    "_log_softmax": CoveredOperator("reduction", log_softmax),
     "_softmax": CoveredOperator("softmax", softmax(safe=False)),
     "_safe_softmax": CoveredOperator("softmax", softmax(safe=True)),
     "native_layer_norm": CoveredOperator("norm", layer_norm),
+    "native_group_norm": CoveredOperator("norm", group_norm),
     "native_batch_norm": CoveredOperator("batch_norm", batch_norm),
     "_native_batch_norm_legit": CoveredOperator("batch_norm", batch_norm),
     "_native_batch_norm_legit_no_training": CoveredOperator("batch_norm", batch_norm),

@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from costmodel.graphs.graph import Buffer, Graph, LibraryNode, Node, View
 from costmodel.graphs.node_builder import NodeBuilder, NotCovered
 from costmodel.graphs.operators import OPERATORS
+from costmodel.graphs.padding import with_padding_absorbed
 from costmodel.tasks.limits import MAX_AXES
 
 _signature = cache(inspect.signature)
@@ -40,7 +41,9 @@ def translate(graph: Graph, covers: Callable[[Buffer], bool], library: Collectio
         library: the `call_key` of each call that must stay with PyTorch.
     """
     used = graph.returned | graph.readers().keys()
+    writers = graph.writers()
     nodes: list[Node] = []
+    outputs = {}  # each kernel's, by the buffer that PyTorch wrote
     for node in graph.nodes:
         assert isinstance(node, LibraryNode)
         result = _kernel_result(node, used)
@@ -48,10 +51,15 @@ def translate(graph: Graph, covers: Callable[[Buffer], bool], library: Collectio
             nodes.append(node)
             continue
         try:
-            nodes += _lowered(node, result)
+            nodes += _lowered(node, with_padding_absorbed(node, writers), result)
+            outputs[result.buffer] = nodes[-1].writes[0]
         except NotCovered:
             nodes.append(node)
     graph.nodes = nodes
+    for traced, output in outputs.items():
+        if output is not traced:  # see `NodeBuilder.split`
+            graph.redirect(traced, output, partial(_same_offsets, output))
+    graph.drop_unused()
     return graph
 
 
@@ -69,7 +77,7 @@ def _kernel_result(node: LibraryNode, used: Collection[Buffer]) -> View | None:
     return result
 
 
-def _lowered(node: LibraryNode, result: View) -> list[Node]:
+def _lowered(origin: LibraryNode, node: LibraryNode, result: View) -> list[Node]:
     kind, lowering = OPERATORS[node.label]
     builder = NodeBuilder(result)
     if kind in ("elementwise", "softmax"):
@@ -77,4 +85,8 @@ def _lowered(node: LibraryNode, result: View) -> list[Node]:
     if not accepts(lowering, (builder, *node.arguments), node.keywords):
         raise NotCovered
     value = lowering(builder, *node.arguments, **node.keywords)
-    return [*builder.prologue, builder.node(value, kind, [node])]
+    return [*builder.prologue, builder.node(value, kind, [origin])]
+
+
+def _same_offsets(buffer: Buffer, view: View) -> View:
+    return View.from_offset(buffer, view.indices, view.offset)

@@ -222,6 +222,7 @@ def test_copies(dtype):
     check(torch.stack, [x, sample(dtype, 3, 4, 5)], -1)
     check(functional.pad, x, (1, 0, 2, 3), value=1)
     check(x.repeat, 2, 1, 3, 2)
+    check(x.roll, (-1, 7), (0, 2))
     check(x.flip, (0, -1))
     check(aten.copy, x, sample(torch.int8, 5))
     check(x.select_scatter, sample(dtype, 3, 5), 1, -1)
@@ -241,6 +242,7 @@ def test_indexing(dtype):
         check(aten.index_put, x, indices, sample(dtype, *x[subscripts].shape))
         check(aten.index_put, x, indices, sample(dtype))
     check(functional.embedding, torch.randint(50, (40, 30)).T, sample(dtype, 50, 33))
+    check(aten._unsafe_index, x, [None, rows])
     check(x.index_select, 2, torch.tensor(5))
     for dim in range(-1, 3):
         check(x.index_select, dim, torch.tensor([2, 0, 2]))

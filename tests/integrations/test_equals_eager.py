@@ -1,6 +1,7 @@
 """The backend gives eager's values, aliasing and side effects on every call, whatever the first call was."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -113,6 +114,53 @@ def test_attention_gives_zeros_where_all_scores_overflow_without_a_mask():
 
 def test_concatenation_keeps_the_sign_of_zero():
     check_calls(lambda x: 1 / torch.cat([x, x, x]), [[torch.ones(2)], [torch.tensor([-0.0, 0.0])]])
+    assert report().pytorch == ""
+
+
+def grouped_convolutions(x, w, bias):
+    multiplied = functional.conv2d(x, w[:, :1], groups=4, padding=1)
+    return functional.conv2d(multiplied[:, :4], w, bias, stride=2, groups=2).relu(), multiplied
+
+
+def padded_convolution(x, w):
+    return functional.conv2d(functional.pad(x, (0, 2, 1, 0)), w, stride=2, padding=(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (grouped_convolutions, [(2, 4, 7, 6), (8, 2, 3, 3), (8,)]),
+        (lambda x, w: functional.group_norm(x.permute(0, 3, 1, 2), 2, w, w).mean(1), [(2, 3, 5, 6), (6,)]),
+        (lambda x: functional.adaptive_avg_pool2d(functional.interpolate(x, scale_factor=3), 2), [(1, 3, 4, 2)]),
+        (lambda x: functional.normalize(functional.glu(x), dim=1).log_softmax(0).max(1).values, [(3, 10)]),
+        (lambda y, a, b: y.baddbmm(a, b, beta=0.5, alpha=-2), [(5,), (2, 3, 4), (2, 4, 5)]),
+    ],
+)
+def test_layers_that_leave_nothing_to_pytorch(function, shapes):
+    check_calls(function, random_calls(*shapes))
+    assert report().pytorch == ""
+
+
+def test_a_convolution_reads_through_uneven_padding():
+    check_calls(padded_convolution, random_calls((1, 3, 6, 7), (4, 3, 3, 3)))
+    assert (report().operations, report().pytorch) == (1, "")
+
+
+def test_arithmetic_before_a_cast_to_integers_rounds_as_in_pytorch():
+    def buckets(distance):
+        return (torch.log(distance.float() / 8) / math.log(16) * 8).long()
+
+    check_calls(lambda x: buckets(x), [[torch.full([3000], 9)], [torch.arange(8, 3008)]])
+    assert report().pytorch == ""
+
+
+def test_an_index_out_of_range_raises_as_in_pytorch():
+    table = torch.randn(5, 3)
+    ours = compiled(lambda index: functional.embedding(index, table))
+    ours(torch.tensor([0, 4]))
+    with pytest.raises(IndexError):
+        ours(torch.tensor([0, 5]))
+    assert_same(ours(torch.tensor([1, 2])), table[1:3])
     assert report().pytorch == ""
 
 

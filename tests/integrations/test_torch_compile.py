@@ -52,8 +52,8 @@ def test_new_batch_sizes_and_changed_weights_match_eager():
             torch.testing.assert_close(compiled(x), network(x), atol=3e-5, rtol=1e-4)
     torch.testing.assert_close(list(kept), copies)
     summary = costmodel.compile_summary()
-    assert summary["calls"].tolist() == [2, 2, 5] and set(summary["pytorch"]) == {"convolution"}
-    assert (summary["ours"] == summary["operations"] - 1).all() and summary["flops_share"].between(0.9, 0.999).all()
+    assert summary["calls"].tolist() == [2, 2, 5] and set(summary["pytorch"]) == {""}
+    assert (summary["ours"] == summary["operations"]).all() and (summary["flops_share"] == 1).all()
 
 
 def test_the_defaults_work_in_inference_mode_and_layers_share_a_graph_across_breaks():

@@ -7,6 +7,7 @@ from typing import Any
 from costmodel.graphs.node_builder import NotCovered
 from costmodel.graphs.routines.interface import Strided
 from costmodel.graphs.routines.loops import Loop, LoopsOf, assignment, axis_of, unsqueezed, with_axis
+from costmodel.tasks.symbols import maximum
 
 
 def assign(result: Strided, value: Any, **options: Any) -> list[Loop]:
@@ -67,6 +68,23 @@ def flip(result: Strided, x: Strided, dims: Sequence[int]) -> list[Loop]:
     return [assignment(result, x)]
 
 
+def roll(result: Strided, x: Strided, shifts: Sequence[int], dims: Sequence[int] = ()) -> list[Loop]:
+    """Each axis cuts every piece in two, which change places."""
+    axes = [axis_of(x, dim) for dim in dims]
+    if len(set(axes)) != len(shifts) or not all(x.shape):
+        raise NotCovered
+    pieces = [(result, x)]
+    for axis, shift in zip(axes, shifts, strict=True):
+        wrapped = shift % x.shape[axis]
+        rest = x.shape[axis] - wrapped
+        pieces = [
+            (_narrowed(target, axis, to, length), _narrowed(source, axis, start, length))
+            for target, source in pieces
+            for to, start, length in ((0, rest, wrapped), (wrapped, 0, rest))
+        ]
+    return [assignment(target, source) for target, source in pieces]
+
+
 def slice_scatter(
     result: Strided, base: Strided, part: Strided, dim: int = 0, start: Any = None, _end: Any = None, step: int = 1
 ) -> list[Loop]:
@@ -74,7 +92,7 @@ def slice_scatter(
     if start is None:
         start = 0
     elif start < 0:
-        start = max(0, start + base.shape[axis])
+        start = maximum(0, start + base.shape[axis])
     return [assignment(result, base), assignment(_narrowed(result, axis, start, part.shape[axis], step), part)]
 
 
@@ -100,6 +118,7 @@ COPIES: dict[str, LoopsOf] = {
     "constant_pad_nd": constant_pad,
     "repeat": repeat,
     "flip": flip,
+    "roll": roll,
     "slice_scatter": slice_scatter,
     "select_scatter": select_scatter,
 }

@@ -114,6 +114,10 @@ def embedding(result: Strided, weight: Strided, index: Strided, *_gradient_optio
     return _read(result, _by_subscripts(weight, [index], wraps=False))
 
 
+def subscripted(result: Strided, x: Strided, subscripts: Sequence[Strided | None]) -> list[Loop]:
+    return _read(result, _by_subscripts(x, subscripts, wraps=True))
+
+
 def gather(result: Strided, x: Strided, dim: int, index: Strided, *, sparse_grad: bool = False) -> list[Loop]:
     return _read(result, _single_values(x, dim, index))
 
@@ -138,7 +142,8 @@ def scatter(result: Strided, base: Strided, dim: int, index: Strided, values: An
 INDEXING: dict[str, LoopsOf] = {
     "embedding": embedding,
     "index_select": lambda result, x, dim, index: _read(result, _slices(x, dim, index)),
-    "index": lambda result, x, subscripts: _read(result, _by_subscripts(x, subscripts, wraps=True)),
+    "index": subscripted,
+    "_unsafe_index": subscripted,
     "gather": gather,
     "index_copy": index_copy,
     "index_put": index_put,
