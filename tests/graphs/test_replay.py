@@ -98,6 +98,7 @@ def stream(monkeypatch):
         return start
 
     monkeypatch.setattr(Workspace, "launcher", capturable_launcher)
+    monkeypatch.setattr("costmodel.graphs.routines.registry.WRITERS", {})  # a GPU has no routines
     monkeypatch.setattr(StandInGraph, "made", 0)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
     for name in ("Stream", "stream", "device"):

@@ -31,7 +31,7 @@ DTYPES = (
 POSITION_TYPE = len(DTYPES)  # a dtype's code is its place in `DTYPES`
 IN_WORDS = -1  # in place of a buffer's number, for a value that is itself among the routine's sizes
 INT64 = torch.iinfo(torch.int64)
-OPTIONS = ("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math")
+OPTIONS = ("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi")
 
 
 class Operation(IntEnum):
@@ -194,6 +194,7 @@ def _type_code(dtype: torch.dtype | None) -> int:
 @cache
 def _source(isa: str) -> Source:
     macros = {
+        "lanes": ISAS[isa].lanes,
         "max_axes": MAX_AXES,
         "max_operands": MAX_OPERANDS,
         "in_words": IN_WORDS,
@@ -202,4 +203,5 @@ def _source(isa: str) -> Source:
         **{f"type_{dtype_name(dtype)}": code for code, dtype in enumerate(DTYPES)},
         **{f"operation_{operation.name}": operation.value for operation in Operation},
     }
-    return Source("c", defines(macros) + device_code("cpu/routines/loops.c"), (*OPTIONS, *ISAS[isa].options))
+    text = defines(macros) + device_code("cpu/vectors.h", "cpu/transpose.h", "cpu/routines/loops.c")
+    return Source("c", text, (*OPTIONS, *ISAS[isa].options))

@@ -36,11 +36,11 @@ INLINE unsigned to_float16(float value) {
   return narrow | ((Single){value}.bits >> 16 & 0x8000);
 }
 
-#define MAP(To, From, expression) \
-  EACH_VALUE {                    \
+#define MAP(To, From, expression)          \
+  EACH_VALUE {                             \
     const From x = ((const From*)from)[i]; \
-    ((To*)to)[i] = expression;    \
-  }                               \
+    ((To*)to)[i] = expression;             \
+  }                                        \
   return
 
 // Every conversion goes through int64, float32 or float64. This gives the one that holds all of a type's values.
@@ -62,16 +62,16 @@ OUTLINE void widen(void* to, const void* from, long type, long count) {
 }
 
 // `Whole` is the integer that a value passes through on its way to 8 or 16 bits.
-#define NARROW(From, Whole)                           \
-  switch (to_type) {                                  \
-    case TYPE_BOOL: MAP(char, From, x != 0);          \
-    case TYPE_UINT8: MAP(char, From, (long)x);        \
-    case TYPE_INT8: MAP(char, From, (Whole)x);        \
-    case TYPE_INT16: MAP(short, From, (Whole)x);      \
-    case TYPE_INT32: MAP(int, From, x);               \
-    case TYPE_INT64: MAP(long, From, x);              \
-    case TYPE_FLOAT32: MAP(float, From, x);           \
-    default: MAP(double, From, x);                    \
+#define NARROW(From, Whole)                      \
+  switch (to_type) {                             \
+    case TYPE_BOOL: MAP(char, From, x != 0);     \
+    case TYPE_UINT8: MAP(char, From, (long)x);   \
+    case TYPE_INT8: MAP(char, From, (Whole)x);   \
+    case TYPE_INT16: MAP(short, From, (Whole)x); \
+    case TYPE_INT32: MAP(int, From, x);          \
+    case TYPE_INT64: MAP(long, From, x);         \
+    case TYPE_FLOAT32: MAP(float, From, x);      \
+    default: MAP(double, From, x);               \
   }
 
 OUTLINE void narrow(void* to, long to_type, const void* from, long from_type, long count) {
@@ -102,7 +102,8 @@ OUTLINE void convert(void* to, long to_type, const void* from, long from_type, l
 typedef struct { Block blocks[3]; } Room;  // for an operand's values as they lie, rounded, and as they are wanted
 
 // Up to a block of a row's values from the `first` on, contiguous and of the `wanted` type.
-OUTLINE const void* read_block(const Loop* loop, const long* at, long k, long first, long count, long wanted, Room* room) {
+OUTLINE const void* read_block(const Loop* loop, const long* at, long k, long first, long count, long wanted,
+                               Room* room) {
   const Operand* operand = &loop->operands[k];
   const long stride = last_stride(loop, k);
   const long start = at[k] + first * stride;

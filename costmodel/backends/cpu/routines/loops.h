@@ -1,7 +1,5 @@
 // A loop nest over strided operands, and the walk through its rows.
 // graphs/routines/loops.py defines the limits and the codes of types, operations and places.
-#define INLINE static inline __attribute__((always_inline))
-#define OUTLINE static __attribute__((noinline))
 #define EACH_VALUE _Pragma("omp simd") for (long i = 0; i < count; i++)
 
 #define BLOCK 256  // values that are converted and computed at a time, so that they stay in the L1 cache
@@ -32,8 +30,6 @@ typedef struct {
 
 // Handles `count` values along the last axis. `at` has the address of each operand's first.
 typedef void Row(const Loop* loop, const long* at, long count);
-
-INLINE long least(long a, long b) { return a < b ? a : b; }
 
 INLINE long size_of(long type) {
   static const char sizes[] = {TYPE_SIZES};
@@ -115,7 +111,10 @@ OUTLINE void walk(const Loop* loop, Row* row, long begin, long end) {
   const long last = loop->rank - 1;
   long position[MAX_AXES];
   long at[MAX_OPERANDS];
-  for (long axis = last, rest = begin; axis >= 0; rest /= loop->shape[axis--]) position[axis] = rest % loop->shape[axis];
+  for (long axis = last, rest = begin; axis >= 0; axis--) {
+    position[axis] = rest % loop->shape[axis];
+    rest /= loop->shape[axis];
+  }
   while (begin < end) {
     for (long k = 0; k < loop->operand_count; k++) {
       at[k] = loop->operands[k].start;
@@ -131,9 +130,11 @@ OUTLINE void walk(const Loop* loop, Row* row, long begin, long end) {
 
 // Visits all values. Each thread takes a whole number of runs of `grain` values.
 OUTLINE void walk_in_parallel(const Loop* loop, Row* row, long grain, long threads) {
-  const long grains = volume(loop) / grain;
-  if (threads == 1) return walk(loop, row, 0, grains * grain);
+  const long values = volume(loop);
+  if (threads == 1) return walk(loop, row, 0, values);
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
-  for (long part = 0; part < threads; part++)
-    walk(loop, row, grains * part / threads * grain, grains * (part + 1) / threads * grain);
+  for (long part = 0; part < threads; part++) {
+    const struct Range mine = share(values, grain, part, threads);
+    walk(loop, row, mine.begin, mine.end);
+  }
 }

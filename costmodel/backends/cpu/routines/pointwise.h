@@ -1,22 +1,22 @@
 // Operations on each value. Integers are computed in int64 and reals in float64, and then rounded to the result's type.
 // That gives what the narrower arithmetic would, since integers wrap and float64 has over twice float32's digits.
-#define COMPUTE(To, expression) \
-  EACH_VALUE {                  \
+#define COMPUTE(To, expression)                        \
+  EACH_VALUE {                                         \
     const __typeof__(*left) a = left[i], b = right[i]; \
-    ((To*)to)[i] = expression;  \
-  }                             \
+    ((To*)to)[i] = expression;                         \
+  }                                                    \
   return
 
-#define SHARED_CASES(Number)                                     \
-  case OPERATION_ADD: COMPUTE(Number, a + b);                    \
-  case OPERATION_SUBTRACT: COMPUTE(Number, a - b);               \
-  case OPERATION_MULTIPLY: COMPUTE(Number, a * b);               \
+#define SHARED_CASES(Number)                                        \
+  case OPERATION_ADD: COMPUTE(Number, a + b);                       \
+  case OPERATION_SUBTRACT: COMPUTE(Number, a - b);                  \
+  case OPERATION_MULTIPLY: COMPUTE(Number, a * b);                  \
   case OPERATION_MINIMUM: COMPUTE(Number, a != a || a < b ? a : b); \
   case OPERATION_MAXIMUM: COMPUTE(Number, a != a || a > b ? a : b); \
-  case OPERATION_NEGATE: COMPUTE(Number, -a);                    \
-  case OPERATION_EQUAL: COMPUTE(char, a == b);                   \
-  case OPERATION_UNEQUAL: COMPUTE(char, a != b);                 \
-  case OPERATION_LESS: COMPUTE(char, a < b);                     \
+  case OPERATION_NEGATE: COMPUTE(Number, -a);                       \
+  case OPERATION_EQUAL: COMPUTE(char, a == b);                      \
+  case OPERATION_UNEQUAL: COMPUTE(char, a != b);                    \
+  case OPERATION_LESS: COMPUTE(char, a < b);                        \
   case OPERATION_AT_MOST: COMPUTE(char, a <= b);
 
 INLINE int compares(long operation) {

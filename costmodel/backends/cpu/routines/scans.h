@@ -18,15 +18,15 @@ static void cumulative_sum_row(const Loop* loop, const long* at, long length) {
 }
 
 // The first of equal values wins, and a NaN beats any number.
-#define FIND_EXTREME(Number, type)                                                    \
-  Number best = 0;                                                                    \
-  EACH_BLOCK {                                                                        \
-    const Number* values = read_block(loop, at, 1, first, count, type, &room);        \
-    for (long i = 0; i < count && best == best; i++)                                  \
-      if (first + i == 0 || !(largest ? values[i] <= best : values[i] >= best)) {     \
-        best = values[i];                                                             \
-        *(long*)at[0] = first + i;                                                    \
-      }                                                                               \
+#define FIND_EXTREME(Number, type)                                                \
+  Number best = 0;                                                                \
+  EACH_BLOCK {                                                                    \
+    const Number* values = read_block(loop, at, 1, first, count, type, &room);    \
+    for (long i = 0; i < count && best == best; i++)                              \
+      if (first + i == 0 || !(largest ? values[i] <= best : values[i] >= best)) { \
+        best = values[i];                                                         \
+        *(long*)at[0] = first + i;                                                \
+      }                                                                           \
   }
 
 // It needs whole rows, and writes one position for each.
