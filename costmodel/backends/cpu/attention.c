@@ -69,8 +69,12 @@ void kernel(void** arguments) {
   threads = least(threads, jobs);
   const long claim = least(ceil_div(jobs, threads), ceil_div(MIN_CLAIM_WORK * jobs, work));
 
+  if (threads == 1) {  // even a team of one costs OpenMP a system call
+    for (long number = 0; number < jobs; number++) run_job(&c, number, blocks, scratch);
+    return;
+  }
   long claimed = threads * claim;
-#pragma omp parallel for num_threads(threads) schedule(static, 1) if (threads > 1)
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
   for (long thread = 0; thread < threads; thread++)
     for (long first = thread * claim; first < jobs; first = __atomic_fetch_add(&claimed, claim, __ATOMIC_RELAXED))
       for (long number = first; number < least(jobs, first + claim); number++)

@@ -1,7 +1,7 @@
 // Attention for a few rows, as in decoding. Vectors run along the depth, so keys and values are read once, in place.
 #define MAX_DECODE_ROWS 4
-#define QUAD_KEYS 4        // scored together
-#define MAX_VALUE_VECTORS 4  // of one row's results, summed together
+#define QUAD_KEYS 4                            // scored together
+#define MAX_VALUE_VECTORS 4                    // of one row's results, summed together
 #define SCORE_PITCH (KEY_BLOCK + LINE_VALUES)  // a whole vector is stored for each quad
 
 INLINE int suits_decoding(const struct Call* c) {
@@ -21,22 +21,29 @@ INLINE vec four_totals(const vec v[QUAD_KEYS]) {
   return totals;
 }
 
-INLINE void dot_keys(const int rows, const struct Call* c, const float* queries, const element* keys, long count,
-                     float* scores) {
+INLINE void prefetch_row(const element* row, long length) {
+  for (long at = 0; at < length; at += LINE_VALUES * sizeof(float) / sizeof(element)) PREFETCH(row + at);
+}
+
+// It also fetches the keys' values, since a model's weights push its cache of keys and values out to memory.
+INLINE void dot_keys(const int rows, const struct Call* c, const float* queries, const element* keys,
+                     const element* values, long count, float* scores) {
   const long depth = c->p.depth;
   for (long key = 0; key < count; key += QUAD_KEYS) {
     const element* key_rows[QUAD_KEYS];
     vec sums[MAX_DECODE_ROWS][QUAD_KEYS];
     UNROLL for (int j = 0; j < QUAD_KEYS; j++) {
-      key_rows[j] = keys + least(key + j, count - 1) * c->p.k.row;
+      const long row = least(key + j, count - 1);
+      key_rows[j] = keys + row * c->p.k.row;
+      prefetch_row(values + row * c->p.v.row, c->p.value_depth);
       UNROLL for (int i = 0; i < rows; i++) sums[i][j] = splat(0);
     }
     for (long at = 0; at < depth; at += LANES) {
       vec query[MAX_DECODE_ROWS];
       UNROLL for (int i = 0; i < rows; i++) query[i] = AT(queries + i * pitch(depth) + at);
       UNROLL for (int j = 0; j < QUAD_KEYS; j++) {
-        const vec values = load(key_rows[j] + at, WHOLE);
-        UNROLL for (int i = 0; i < rows; i++) sums[i][j] += query[i] * values;
+        const vec part = load(key_rows[j] + at, WHOLE);
+        UNROLL for (int i = 0; i < rows; i++) sums[i][j] += query[i] * part;
       }
     }
     UNROLL for (int i = 0; i < rows; i++) AT(scores + i * SCORE_PITCH + key) = four_totals(sums[i]) * c->scale;
@@ -105,9 +112,9 @@ INLINE void decode_with(const int rows, const struct Call* c, const struct Job* 
     if (count <= 0) continue;
     float scores[MAX_DECODE_ROWS * SCORE_PITCH] __attribute__((aligned(4 * LINE_VALUES)));
     float decay[MAX_DECODE_ROWS];
-    dot_keys(rows, c, queries, job->k + visible.begin * p->k.row, count, scores);
-    UNROLL for (int i = 0; i < rows; i++) decay[i] = weigh_row(c, t, i, visible, scores + i * SCORE_PITCH);
     const element* values = job->v + visible.begin * p->v.row;
+    dot_keys(rows, c, queries, job->k + visible.begin * p->k.row, values, count, scores);
+    UNROLL for (int i = 0; i < rows; i++) decay[i] = weigh_row(c, t, i, visible, scores + i * SCORE_PITCH);
     long left = 0;
     for (; left + vectors * LANES <= p->value_depth; left += vectors * LANES)
       add_columns(rows, vectors, c, scores, values + left, count, decay, results + left);

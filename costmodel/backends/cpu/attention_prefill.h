@@ -2,7 +2,7 @@
 // broadcast as they lie. Only the queries and the results are transposed, once each.
 // A tile's queries are [depth][TILE_ROWS], its scores [keys][TILE_ROWS] and its results [value_depth][TILE_ROWS].
 #define MAX_HEIGHT 8
-#define MAX_TILES_IN_PLACE 2  // for more tiles, it pays to copy a block's keys and values together
+#define MAX_TILES_IN_PLACE 2  // more get a copy of the values, whose columns may compete for a few cache sets
 
 struct Rows { const float* first; long stride; };
 
@@ -15,17 +15,14 @@ INLINE void multiply(const int vectors, vec sums[MAX_HEIGHT][TILE_VECTORS], cons
   const int height = height_for(vectors);
   UNROLL for (int i = 0; i < height; i++)
     UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = splat(0);
-  long at = 0;
-  do {
+  for (long k = 0; k < length; k++, b += TILE_ROWS) {
     vec column[TILE_VECTORS];
     UNROLL for (int v = 0; v < vectors; v++) column[v] = AT(b + v * LANES);
     UNROLL for (int i = 0; i < height; i++) {
-      const vec value = splat(a[i][at]);
+      const vec value = splat(a[i][k * a_step]);
       UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += value * column[v];
     }
-    at += a_step;
-    b += TILE_ROWS;
-  } while (--length);
+  }
 }
 
 // It fills up to MAX_HEIGHT - 1 rows of scores too many.
@@ -180,6 +177,12 @@ static void transpose_results(const struct Call* c, const struct Tile* t, const 
   }
 }
 
+// The micro-kernel of one vector is the slowest, so the tile before it gives it a second.
+INLINE long next_tile_rows(long rows_left) {
+  if (rows_left <= TILE_ROWS) return rows_left;
+  return rows_left <= TILE_ROWS + LANES ? TILE_ROWS - LANES : TILE_ROWS;
+}
+
 // Takes up to BLOCK_TILES tiles through the keys together, so that they share each block while it is in cache.
 static void prefill(const struct Call* c, const struct Job* job) {
   const struct Problem* p = &c->p;
@@ -194,9 +197,8 @@ static void prefill(const struct Call* c, const struct Job* job) {
 
   struct Tile tiles[BLOCK_TILES];
   struct Step steps[BLOCK_TILES];
-  for (long i = 0; i < tile_count; i++) {
-    const long first_row = job->rows.begin + i * TILE_ROWS;
-    start_tile(c, job->head, first_row, least(TILE_ROWS, job->rows.end - first_row), &tiles[i]);
+  for (long i = 0, first_row = job->rows.begin; i < tile_count; first_row += tiles[i++].rows) {
+    start_tile(c, job->head, first_row, next_tile_rows(job->rows.end - first_row), &tiles[i]);
     transpose_queries(c, &tiles[i], key_copy, queries + i * query_values);
     steps[i].tile = &tiles[i];
     steps[i].queries = queries + i * query_values;
@@ -204,8 +206,7 @@ static void prefill(const struct Call* c, const struct Job* job) {
     __builtin_memset(steps[i].results, 0, round_up(p->value_depth, LINE_VALUES) * TILE_ROWS * sizeof(float));
   }
 
-  const int keys_may_stay = tile_count <= MAX_TILES_IN_PLACE;
-  const int values_may_stay = keys_may_stay && p->value_depth % MAX_HEIGHT == 0;
+  const int values_may_stay = tile_count <= MAX_TILES_IN_PLACE && p->value_depth % MAX_HEIGHT == 0;
   for (long start = job->split * KEY_BLOCK; start < p->keys; start += c->splits * KEY_BLOCK) {
     struct Range needed = {p->keys, 0};
     for (long i = 0; i < tile_count; i++) {
@@ -215,8 +216,7 @@ static void prefill(const struct Call* c, const struct Job* job) {
     }
     const long count = needed.end - needed.begin;
     if (count <= 0) continue;
-    const struct Rows keys =
-        float_rows(job->k + needed.begin * p->k.row, &p->k, count, p->depth, keys_may_stay, key_copy);
+    const struct Rows keys = float_rows(job->k + needed.begin * p->k.row, &p->k, count, p->depth, 1, key_copy);
     const struct Rows values =
         float_rows(job->v + needed.begin * p->v.row, &p->v, count, p->value_depth, values_may_stay, value_copy);
     for (struct Step* step = steps; step < steps + tile_count; step++) {
