@@ -39,10 +39,10 @@ def seeded():
         yield
 
 
-def compiled_nodes(function, *inputs):
+def compiled_nodes(function, *inputs, names=("match_attention",)):
     """The nodes that are left, after checking the outputs."""
     traced, arguments = module_trace(Function(function), inputs)
-    compiled = compile_trace(traced, CPU, CompileSettings(passes=["match_attention"], model="analytic", compare=False))
+    compiled = compile_trace(traced, CPU, CompileSettings(passes=names, model="analytic", compare=False))
     torch.testing.assert_close(compiled.execution(arguments), [function(*inputs)], atol=1e-5, rtol=1e-4)
     assert all(node in compiled.execution.routines for node in compiled.graph.nodes if node.label == "fused_attention")
     return compiled.graph.nodes
@@ -90,6 +90,14 @@ def test_no_copy_is_left_around_the_routine(attention, batches, key_heads, queri
 def test_other_forms_of_attention_keep_their_values(function):
     nodes = compiled_nodes(function, torch.randn(2, 4, 8, 8), torch.randn(2, 2, 8, 8), torch.randn(2, 2, 8, 8))
     assert "fused_attention" in [node.label for node in nodes]
+
+
+def test_equal_calls_that_write_other_layouts_are_not_shared():
+    def function(x):
+        first, second = (functional.scaled_dot_product_attention(x, x, x) for _ in range(2))
+        return first - second.transpose(0, 1).contiguous()
+
+    compiled_nodes(function, torch.randn(4, 4, 4, 4), names=["share_subexpressions"])
 
 
 @pytest.mark.parametrize(

@@ -154,6 +154,13 @@ def test_hidden_keys_are_never_read(attend, queries):
         assert torch.equal(attend(q, k, poisoned, **settings), attend(q, k, v, **settings))
 
 
+@pytest.mark.parametrize(("batches", "queries", "keys"), [(0, 3, 3), (2, 0, 3), (2, 1, 0), (2, 9, 0)])
+def test_a_size_may_be_zero(attend, batches, queries, keys):
+    q = torch.ones(batches, 2, queries, 16)
+    k = torch.ones(batches, 2, keys, 16)
+    assert torch.equal(attend(q, k, k, safe=False, threads=2), (q @ k.mT).softmax(-1) @ k)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
 def test_the_avx512_form_compiles_to_its_own_fmas():
     path = Builder().require(attention_source("avx512", bfloat16=True, mask_bytes=1)).path

@@ -48,6 +48,7 @@ static void run_job(const struct Call* c, long number, long blocks, float* scrat
 void kernel(void** arguments) {
   const struct Problem* p = arguments[0];
   float* scratch = arguments[1];
+  if (!p->batches || !p->heads || !p->queries) return;
   struct Call c = {
       .p = *p,
       .out = arguments[3],
@@ -67,12 +68,12 @@ void kernel(void** arguments) {
   const long blocks = row_blocks(&c, heads, threads);
   const long jobs = heads * blocks * c.splits;
   threads = least(threads, jobs);
-  const long claim = least(ceil_div(jobs, threads), ceil_div(MIN_CLAIM_WORK * jobs, work));
 
   if (threads == 1) {  // even a team of one costs OpenMP a system call
     for (long number = 0; number < jobs; number++) run_job(&c, number, blocks, scratch);
     return;
   }
+  const long claim = least(ceil_div(jobs, threads), ceil_div(MIN_CLAIM_WORK * jobs, work));
   long claimed = threads * claim;
 #pragma omp parallel for num_threads(threads) schedule(static, 1)
   for (long thread = 0; thread < threads; thread++)

@@ -113,7 +113,7 @@ INLINE vec weight(vec score, vec max) {
 
 // Divides a row's weighted sum of values by the sum of its weights, and stores it.
 INLINE void store_row(const struct Call* c, long offset, const float* values, float sum) {
-  const float factor = c->p.safe && sum == 0 ? 0 : 1 / sum;
+  const float factor = sum == 0 && (c->p.safe || !c->p.keys) ? 0 : 1 / sum;
   const long length = c->p.value_depth;
   const long step = c->p.out.column;
   const long whole = step == 1 ? length / LANES * LANES : 0;
@@ -123,11 +123,11 @@ INLINE void store_row(const struct Call* c, long offset, const float* values, fl
     scatter(to + at * step, step, lanes_of(length - at), AT(values + at) * factor);
 }
 
-// One split's result for one row. It takes `pitch(value_depth)` values.
+// One split's result for one row. It fits in `pitch(value_depth)` values.
 struct Partial {
   float max, sum;
   long out;
-  float values[] __attribute__((aligned(4 * LINE_VALUES)));
+  float values[];
 };
 
 INLINE struct Partial* partial(const struct Call* c, long row, long split) {

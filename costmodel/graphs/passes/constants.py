@@ -37,4 +37,5 @@ def _computation(graph: Graph, node: Node) -> Hashable:
     if not node.pure:
         return node
     call = node.with_views(lambda view: (view.buffer.name, *view.indices, *view.subscripts))
-    return node.function, repr((call.arguments, call.keywords)), layouts
+    written_at = tuple(view and view.subscripts for view in node.results)  # a routine may write in any layout
+    return node.function, repr((call.arguments, call.keywords)), layouts, written_at
