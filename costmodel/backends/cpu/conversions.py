@@ -9,7 +9,6 @@ from costmodel.kernels.lowering.stage import Stage
 # For each vector, as counted in bfloat16.h.
 WIDENING_INSTRUCTIONS = 1
 ROUNDING_INSTRUCTIONS = 12
-WIDENING_FMA_SLOTS = 0.5  # what that instruction takes from the FMA units, which share some of their ports with it
 
 
 def stored_dtype(stage: Stage, operand: Access) -> str:

@@ -15,6 +15,9 @@ from costmodel.kernels.schedule import Knobs
 from costmodel.kernels.work import instructions, padded_share
 
 UNFUSED_FMA_SLOTS = 1.5  # what a multiplication and an addition take of the FMA units, where they are not fused
+# What widening a vector of bfloat16 takes of the FMA units. On Zen 3, AVX2's shuffle mostly finds another port.
+AVX2_WIDENING_SLOTS = 0.1
+WIDENING_SLOTS = 2  # an extension and a shift, in the other forms
 VECTOR_STORE_CYCLES = 0.5
 RUN_CYCLES = 15  # to find where a run starts
 HORIZONTAL_SUM_CYCLES = 5  # to add up a vector's lanes and store the result
@@ -28,9 +31,11 @@ def step_cycles(fmas: Column, loads: Column, knobs: Knobs, device: Device, widen
     `widenings` is how many of its loads are of bfloat16.
     """
     unfused = (knobs["isa"] == "portable") & (device.arch == "x86_64")
-    fma_slots = fmas * np.where(unfused, UNFUSED_FMA_SLOTS, 1.0) + widenings * conversions.WIDENING_FMA_SLOTS
+    is_avx2 = knobs["isa"] == "avx2"
+    widening_slots = widenings * np.where(is_avx2, AVX2_WIDENING_SLOTS, WIDENING_SLOTS)
+    fma_slots = fmas * np.where(unfused, UNFUSED_FMA_SLOTS, 1.0) + widening_slots
     fma_cycles = fma_slots / costs.FMAS_PER_CYCLE
-    load_cycles = loads / costs.LOADS_PER_CYCLE
+    load_cycles = (loads + widenings * is_avx2) / costs.LOADS_PER_CYCLE  # that shuffle loads its order
     return np.maximum(np.maximum(fma_cycles, load_cycles), costs.FMA_LATENCY_CYCLES)
 
 
