@@ -40,7 +40,12 @@ def test_an_adapted_model_serves_later_tuning_only_if_it_is_better(
         # On the other device, the shipped model's favourites are the slowest programs.
         return predicted[task][schedule] if shipped_is_right else 1e4 / predicted[task][schedule]
 
+    def candidates(_, task):
+        """Of the families that the shipped model has seen, since it does not answer for any other."""
+        return [s for s in catalog.space(task, cpu.device) if s.family in shipped.provenance.families]
+
     made_up_times(latency_us)
+    monkeypatch.setattr(LiveRunner, "candidates", candidates)
     ticks = itertools.count(step=0.02)
     monkeypatch.setattr(LiveRunner, "clock_s", lambda _: next(ticks))
     monkeypatch.setattr(CpuBackend, "task_sizing", replace(CpuBackend.task_sizing, adapt_max_flops=4e6))
