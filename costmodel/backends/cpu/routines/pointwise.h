@@ -55,14 +55,29 @@ OUTLINE void compute_reals(long operation, void* to, const double* left, const d
   }
 }
 
+// Masks are large, so these two are not widened.
+OUTLINE void compute_bools(long operation, void* to, const char* left, const char* right, long count) {
+  switch (operation) {
+    case OPERATION_AND: COMPUTE(char, (a != 0) & (b != 0));
+    case OPERATION_OR: COMPUTE(char, (a | b) != 0);
+  }
+}
+
+static long computing_type(const Loop* loop) {
+  const long common = loop->operands[1].common_type;
+  if (common == TYPE_BOOL && (loop->operation == OPERATION_AND || loop->operation == OPERATION_OR)) return common;
+  return is_real(common) ? TYPE_FLOAT64 : TYPE_INT64;
+}
+
 static void compute_row(const Loop* loop, const long* at, long length) {
-  const long type = is_real(loop->operands[1].common_type) ? TYPE_FLOAT64 : TYPE_INT64;
+  const long type = computing_type(loop);
   Room rooms[2];
   Block results;
   EACH_BLOCK {
     const void* left = read_block(loop, at, 1, first, count, type, &rooms[0]);
     const void* right = loop->operand_count > 2 ? read_block(loop, at, 2, first, count, type, &rooms[1]) : left;
-    if (type == TYPE_INT64) compute_integers(loop->operation, &results, left, right, count, loop->fault);
+    if (type == TYPE_BOOL) compute_bools(loop->operation, &results, left, right, count);
+    else if (type == TYPE_INT64) compute_integers(loop->operation, &results, left, right, count, loop->fault);
     else compute_reals(loop->operation, &results, left, right, count);
     write_block(loop, at, first, count, &results, compares(loop->operation) ? TYPE_BOOL : type);
   }
