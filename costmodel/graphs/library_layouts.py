@@ -15,11 +15,13 @@ ANY_LAYOUT_PREFIXES = (
     "_adaptive_avg_pool", "adaptive_max_pool", "avg_pool", "max", "reflection_pad", "replication_pad", "upsample",
     "var",
 )  # fmt: skip
-NEED_CONTIGUITY = frozenset({"native_group_norm"})  # of those that we cover, where a call stays with PyTorch
+NEED_CONTIGUITY = frozenset({"native_group_norm"})  # of the operators that we cover
 
 
 def takes_any_layout(node: Node) -> bool:
-    if isinstance(node, KernelNode) or not node.operations:  # the calls that passes add are ours too
+    if isinstance(node, KernelNode):  # a group norm's kernel is right in any layout, but its rows should be contiguous
+        return NEED_CONTIGUITY.isdisjoint(origin.label for origin in node.origins)
+    if not node.operations:  # the calls that passes add are ours too
         return True
     if not node.pure or node.label in NEED_CONTIGUITY or _is_attention(node):
         return False

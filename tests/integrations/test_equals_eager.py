@@ -147,10 +147,12 @@ def test_a_convolution_reads_through_uneven_padding():
 
 
 def test_arithmetic_before_a_cast_to_integers_rounds_as_in_pytorch():
-    def buckets(distance):
-        return (torch.log(distance.float() / 8) / math.log(16) * 8).long()
+    def truncated(distance, x, square):
+        bucket = (torch.log(distance.float() / 8) / math.log(16) * 8).long()
+        return bucket, ((x * x - square) * 1e9).long()  # a fused multiply-add would not give 0
 
-    check_calls(lambda x: buckets(x), [[torch.full([3000], 9)], [torch.arange(8, 3008)]])
+    x = torch.rand(3000)
+    check_calls(truncated, [[torch.full([3000], 9), x * 0, x * 0], [torch.arange(8, 3008), x, x * x]])
     assert report().pytorch == ""
 
 
