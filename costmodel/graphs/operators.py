@@ -295,8 +295,8 @@ def _softmax(builder: NodeBuilder, indices: Sequence[Index], score: Reader, axis
 def layer_norm(
     builder: NodeBuilder, x: View, shape: Sequence[int], weight: View | None, bias: View | None, epsilon: float
 ) -> Value:
-    value = _normalised(builder, partial(builder.read, x), len(shape), epsilon)
-    return _scaled_and_shifted(value, builder.broadcast, weight, bias)
+    _, centred, inverse_deviation = _statistics(builder, partial(builder.read, x), len(shape), epsilon)
+    return _scaled_and_shifted(call("mul", centred, inverse_deviation), builder.broadcast, weight, bias)
 
 
 def group_norm(
@@ -313,19 +313,24 @@ def group_norm(
     channel = row_major(builder.split(1, groups))
     indices = builder.indices
     grouped = builder.define(indices, builder.read(x, [indices[0], channel, *indices[3:]]))
-    value = _normalised(builder, grouped, len(indices) - 2, epsilon)
-    return _scaled_and_shifted(value, lambda view: builder.read(view, [channel]), weight, bias)
+    mean, centred, inverse_deviation = _statistics(builder, grouped, len(indices) - 2, epsilon)
+    if weight is None:
+        value = call("mul", centred, inverse_deviation)
+    else:  # PyTorch scales the value and the mean apart, so an infinite weight may give NaN
+        scale = call("mul", inverse_deviation, builder.read(weight, [channel]))
+        value = call("sub", call("mul", grouped(indices), scale), call("mul", mean, scale))
+    return value if bias is None else call("add", value, builder.read(bias, [channel]))
 
 
-def _normalised(builder: NodeBuilder, x: Reader, axes: int, epsilon: float) -> Value:
-    """With mean 0 and variance 1 along so many of the last axes."""
+def _statistics(builder: NodeBuilder, x: Reader, axes: int, epsilon: float) -> tuple[Value, Value, Value]:
+    """Along so many of the last axes: the mean, each value less the mean, and 1 over the standard deviation."""
     indices = builder.indices
     shape = [index.extent for index in indices]
     reduced, along = reduction_over(range(len(indices) - axes, len(indices)), shape, indices)
     mean = Reduce("mean", reduced, x(along))
     centred = builder.define(indices, call("sub", x(indices), mean))
     variance = Reduce("mean", reduced, call("square", centred(along)))
-    return call("mul", centred(indices), call("rsqrt", call("add", variance, epsilon)))
+    return mean, centred(indices), call("rsqrt", call("add", variance, epsilon))
 
 
 def _scaled_and_shifted(value: Value, read: Callable[[View], Value], weight: View | None, bias: View | None) -> Value:
