@@ -78,8 +78,10 @@ def gelu(builder: NodeBuilder, x: View, approximate: str = "none") -> Value:
         return call("gelu_tanh", value)
     if x.buffer.device.type != "cpu":
         return call("gelu", value)
-    # There PyTorch gives NaN for an infinity. Our `gelu` alone gives 0 for minus infinity, which hides an overflow.
-    return call("add", call("gelu", value), call("mul", value, 0))
+    # There PyTorch gives NaN for minus infinity, and with AVX-512 for infinity too. Our `gelu` alone gives 0 for minus
+    # infinity, which hides an overflow.
+    overflow = value if torch.backends.cpu.get_cpu_capability() == "AVX512" else call("minimum", 0, value)
+    return call("add", call("gelu", value), call("mul", overflow, 0))
 
 
 def glu(builder: NodeBuilder, x: View, axis: int = -1) -> Value:
