@@ -8,7 +8,7 @@ TORCH_INDEX := $(if $(filter cuda12,$(CUDA_EXTRA)),--extra-index-url https://dow
 EXTRAS := dev,$(CUDA_EXTRA)
 INSTALLED := .venv/installed-$(EXTRAS)
 
-.PHONY: install test lint demo gpu-report library-model graph-model
+.PHONY: install test lint docs demo gpu-report library-model graph-model
 
 install: $(INSTALLED)
 
@@ -24,6 +24,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds the manual into build/site, with no network. A broken link or anchor fails it.
+docs: $(INSTALLED)
+	$(BIN)/python -m mkdocs build
 
 demo: $(INSTALLED)
 	$(BIN)/python -m costmodel.cli.demo runs
