@@ -16,7 +16,7 @@ from pathlib import Path
 LIMIT_VARIABLE = "COSTMODEL_CACHE_GB"
 DEFAULT_LIMIT_GB = 4.0
 # The folders whose entries can be made again, the cheapest first. Adapted models and records are never removed.
-EVICTABLE = ("binaries", "choices", "shapes", "results", "winners")
+EVICTABLE = ("binaries", "choices", "comparisons", "shapes", "results", "winners")
 ENTRY_NAME = re.compile(r"[0-9a-f]{24,32}(-\w+-\d+)?\.(so|cubin|json)|\.[0-9a-f]{32}\.tmp")
 MIN_AGE_S = 600  # an entry that was used more recently may be about to be loaded by another process
 TRIM_INTERVAL_S = 600

@@ -51,6 +51,10 @@ class TensorMap:
     rows: int
     window: tuple[int, int, int] | None = None  # filter, stride and padding of an im2col view
 
+    @property
+    def memory(self) -> Pointer | Scratch:
+        return self.buffer if isinstance(self.buffer, Scratch) else Pointer(self.buffer)
+
 
 Argument = Pointer | Scratch | Value | TensorMap
 
@@ -66,9 +70,14 @@ class Launch:
     once: bool = False  # it reads only what never changes, so it runs before the timed launches and not among them
 
     @property
+    def memory(self) -> list[Pointer | Scratch]:
+        """What it reads or writes."""
+        arguments = (argument for argument in self.arguments if not isinstance(argument, Value))
+        return list(dict.fromkeys(part.memory if isinstance(part, TensorMap) else part for part in arguments))
+
+    @property
     def scratch(self) -> list[Scratch]:
-        places = (argument.buffer if isinstance(argument, TensorMap) else argument for argument in self.arguments)
-        return list(dict.fromkeys(place for place in places if isinstance(place, Scratch)))
+        return [place for place in self.memory if isinstance(place, Scratch)]
 
     def moved(self, to: Callable[[Pointer | Scratch], Pointer | Scratch]) -> "Launch":
         """The same launch on other memory."""
@@ -78,7 +87,7 @@ class Launch:
                 return argument
             if not isinstance(argument, TensorMap):
                 return to(argument)
-            place = to(argument.buffer if isinstance(argument.buffer, Scratch) else Pointer(argument.buffer))
+            place = to(argument.memory)
             return replace(argument, buffer=place if isinstance(place, Scratch) else place.buffer)
 
         return replace(self, arguments=tuple(map(move, self.arguments)))

@@ -27,7 +27,7 @@ class CallKeys:
     def __init__(self, module: torch.fx.GraphModule, weights: frozenset[int]) -> None:
         nodes = all_nodes(module)
         self.obstacle = next(filter(None, map(_hidden_dependence, nodes)), None)  # to any key
-        reads_offsets = any(_target_name(node).startswith(READ_THE_STORAGE_OFFSET) for node in nodes)
+        self.reads_offsets = any(_target_name(node).startswith(READ_THE_STORAGE_OFFSET) for node in nodes)
         self.scalars: list[int] = []  # Dynamo passes a Python float that varies as a tensor, and reads it with `item`
         self._varying: list[int] = []
         self._offsets: list[int] = []
@@ -37,15 +37,19 @@ class CallKeys:
                 self.scalars.append(position)
             if position not in weights or example is None or has_free_symbols(example):
                 self._varying.append(position)
-            if reads_offsets and isinstance(example, torch.Tensor):
+            if self.reads_offsets and isinstance(example, torch.Tensor):
                 self._offsets.append(position)
 
     def key(self, arguments: Sequence[Any]) -> Hashable:
         return (
             *[_described(arguments[position]) for position in self._varying],
-            *[repr(arguments[position].item()) for position in self.scalars],
             *[arguments[position].storage_offset() for position in self._offsets],
+            self.numbers(arguments),
         )
+
+    def numbers(self, arguments: Sequence[Any]) -> Hashable:
+        """The part of a key that even a graph with symbolic sizes fixes."""
+        return tuple(repr(arguments[position].item()) for position in self.scalars)
 
 
 def transform_obstacle(arguments: Sequence[Any]) -> str | None:

@@ -4,12 +4,16 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+import torch
+
 from collectors.builder import Executable
 from costmodel.backends.registry import backend_of
 from costmodel.backends.timing import time_in_turns
+from costmodel.graphs.built import TaskVersions
 from costmodel.graphs.graph import KernelNode, LibraryNode
 from costmodel.graphs.tracing import Trace
 from costmodel.graphs.translation import call_key
+from costmodel.search.database import TuningDatabase
 from costmodel.search.in_process import InProcessRunner
 from costmodel.tasks.operators import Operator
 
@@ -21,9 +25,10 @@ class LibraryComparison:
         self._trace = trace
         self._runner = runner
         self._backend = backend_of(runner.device)
+        self._database = TuningDatabase()
         self._ours_wins: dict[tuple[Operator, tuple[str, ...]], bool] = {}  # layers that repeat are timed once
 
-    def faster_in_library(self, node: KernelNode, task: Operator, program: Executable) -> Sequence[LibraryNode]:
+    def faster_in_library(self, node: KernelNode, programs: TaskVersions) -> Sequence[LibraryNode]:
         """The operations of this node that should go back to PyTorch: none, if our program is fast enough.
 
         A GEMM that loses goes back without its epilogue, which may then still win as a kernel of its own.
@@ -32,9 +37,19 @@ class LibraryComparison:
         rivals = node.origins if self._backend.compares_every_operator else gemms
         if not rivals:
             return ()
+        task = programs.task
+        schedule = programs.versions[0].schedule
         key = (task, tuple(map(call_key, rivals)))
         if key not in self._ours_wins:
-            self._ours_wins[key] = self._is_fast_enough(task, program, rivals)
+            # The answer is kept, so that a warm cache gives the same kernels every time.
+            stored_key = [task.name, task.dtype, self._runner.device.name, str(schedule), key[1], torch.__version__]
+            wins = self._database.find_comparison(stored_key)
+            if wins is None:
+                (program,) = self._runner.build([(task, schedule)])
+                assert isinstance(program, Executable)
+                wins = self._is_fast_enough(task, program, rivals)
+                self._database.add_comparison(stored_key, wins)
+            self._ours_wins[key] = wins
         if self._ours_wins[key]:
             return ()
         return gemms or rivals

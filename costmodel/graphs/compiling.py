@@ -1,39 +1,44 @@
 """Compiles a traced graph: runs the passes, chooses and builds its kernels, and checks the result."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from collectors.builder import Builder, Executable
 from collectors.device import Target
 from collectors.targets import find_targets
 from costmodel.backends.registry import BACKENDS, backend_of
 from costmodel.graphs import passes
 from costmodel.graphs.attention_calls import use_attention_routine
+from costmodel.graphs.building import VersionBuilder, built_routines, layouts_in_use, note_layouts, work_of
+from costmodel.graphs.built import BuiltGraph, BuiltKernel, TaskVersions, Version
 from costmodel.graphs.comparison import LibraryComparison
-from costmodel.graphs.execution import Built, BuiltRoutine, Execution
-from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, Node
+from costmodel.graphs.cpu_execution import CpuExecution
+from costmodel.graphs.execution import Execution
+from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode
 from costmodel.graphs.passes.selector import selected_passes
 from costmodel.graphs.routines.exactness import truncated_buffers
 from costmodel.graphs.routines.registry import routine_calls
 from costmodel.graphs.scratch_inputs import ScratchInputs
 from costmodel.graphs.tracing import Trace
 from costmodel.graphs.translation import call_key, translate
-from costmodel.kernels.schedule import Schedule
+from costmodel.graphs.updates import update_in_place
+from costmodel.kernels.lowering.loops import loads
 from costmodel.models.registry import ModelLike
-from costmodel.programs.errors import TuningError
 from costmodel.search.arguments import whole_number
 from costmodel.search.in_process import InProcessRunner
 from costmodel.search.network import NetworkScheduler
 from costmodel.tasks.dtypes import dtype_name
-from costmodel.tasks.expressions import formula_task
+from costmodel.tasks.expressions import formula_task, resized
+from costmodel.tasks.formula import Formula, has_symbols
 from costmodel.tasks.operators import Operator
+from costmodel.tasks.symbols import Point
 
 DTYPES = {kind: tuple(getattr(torch, name) for name in backend.dtypes) for kind, backend in BACKENDS.items()}
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}  # of an output's largest value
@@ -53,10 +58,17 @@ class CompileSettings:
 
 @dataclass(frozen=True)
 class CompiledGraph:
-    execution: Execution
-    graph: Graph
+    built: BuiltGraph
     passes: tuple[str, ...]
     slower: frozenset[str]  # the calls for which the library measured faster
+
+    @property
+    def graph(self) -> Graph:
+        return self.built.graph
+
+    @cached_property
+    def execution(self) -> Execution | CpuExecution:
+        return CpuExecution(self.built) if self.built.target.device.kind == "cpu" else Execution(self.built)
 
 
 def target_of(device: torch.device) -> Target:
@@ -87,9 +99,22 @@ def kernel_tasks(graph: Graph, dtype: str | None = None) -> dict[KernelNode, tup
         frozen = []
         if node.packed:
             frozen = [index for index, buffer in enumerate(inputs) if buffer.static and buffer in available_in_advance]
+        if graph.scope and _reads_with_symbols(formula, frozen):
+            frozen = []
         task = formula_task(formula, dtype or dtype_name(node.output.dtype), frozen)
         tasks[node] = (task, inputs)
     return tasks
+
+
+def _reads_with_symbols(formula: Formula, frozen: Sequence[int]) -> bool:
+    """Whether the part of a frozen input that a formula uses depends on the shape, so that it cannot be packed."""
+    names = {formula.inputs[position][0] for position in frozen}
+    for statement in formula.statements:
+        if has_symbols(*(load for load in loads(statement.value) if load.tensor in names)):
+            return True
+        if names.issuperset(statement.reads):
+            names.add(statement.name)
+    return False
 
 
 class TasksListed(Exception):
@@ -119,59 +144,71 @@ def compile_trace(
     """
     target = target or target_of(device)
     runner = InProcessRunner(target, ScratchInputs(target, device).bind)
-    scheduler = NetworkScheduler(runner, settings.model, settings.trials, settings.winograd)
+    builder = _version_builder(trace.graph, runner, settings)
     comparison = LibraryComparison(trace, runner)
     graph = translated(trace, device, target.device.kind)
     names = tuple(selected_passes(graph) if settings.passes is None else settings.passes)
     library: set[LibraryNode] = set()
-    compares = settings.compare
+    compares = settings.compare and not graph.scope  # one shape says little about the others
     while True:
-        tasks = kernel_tasks(passes.apply(graph, names))
-        counts = Counter(task for task, _ in tasks.values())
+        kernels = _unbuilt_kernels(passes.apply(graph, names))
+        counts = Counter(kernel.programs for kernel in kernels.values())
         if (listed := _listed_tasks.get()) is not None:
-            listed += counts.elements()
+            listed += (resized(programs.task, graph.hints) for programs in counts.elements())
             raise TasksListed
-        schedules = scheduler.choose(counts, timed=graph.tunes)
-        programs = _build(schedules, runner)
+        layouts = layouts_in_use(counts)
+        builder.add(builder.choose(counts, graph.hints, layouts, timed=graph.tunes, searched=True), graph.hints)
         losers: set[LibraryNode] = set()
         if compares:
-            for node, (task, _) in tasks.items():
-                losers.update(comparison.faster_in_library(node, task, programs[task]))
+            for node, kernel in kernels.items():
+                losers.update(comparison.faster_in_library(node, kernel.programs))
         if losers <= library:
             break
         library |= losers
         graph = translated(trace, device, target.device.kind, library)
         # Where only GEMMs are compared, each has now had its turn.
         compares = backend_of(target.device).compares_every_operator
-    built: dict[Node, Built] = {node: Built(task, inputs, programs[task]) for node, (task, inputs) in tasks.items()}
-    execution = Execution(graph, built, target, device, _built_routines(graph, target))
-    return CompiledGraph(execution, graph, names, frozenset(map(call_key, library)))
+    builder.add_other_scales(counts, layouts)
+    note_layouts(counts)
+    if graph.updated:
+        update_in_place(graph, routine_calls(graph, target.device))
+        kernels = _unbuilt_kernels(graph, counts)  # it has replaced the nodes that read an updated input
+    built = BuiltGraph(
+        graph=graph,
+        kernels=kernels,
+        routines=built_routines(graph, target.device),
+        target=target,
+        device=device,
+        add_version=partial(_add_version, graph, target, device, settings),
+    )
+    return CompiledGraph(built, names, frozenset(map(call_key, library)))
 
 
-def _built_routines(graph: Graph, target: Target) -> dict[LibraryNode, BuiltRoutine]:
-    calls = routine_calls(graph, target.device)
-    routines = {}
-    for (node, call), built in zip(
-        calls.items(), Builder().link([call.program for call in calls.values()]), strict=True
-    ):
-        if not isinstance(built, Executable):
-            raise TuningError(f"the routine for {node.label} does not build ({built.status}): {built.message}")
-        routines[node] = BuiltRoutine(call.buffers, built)
-    return routines
+def _unbuilt_kernels(graph: Graph, known: Iterable[TaskVersions] = ()) -> dict[KernelNode, BuiltKernel]:
+    programs = {found.task: found for found in known}
+    kernels = {}
+    for node, (task, inputs) in kernel_tasks(graph).items():
+        if task not in programs:
+            programs[task] = TaskVersions(task, work_of(task))
+        kernels[node] = BuiltKernel(programs[task], inputs)
+    return kernels
 
 
-def _build(schedules: Mapping[Operator, Schedule], runner: InProcessRunner) -> dict[Operator, Executable]:
-    programs = {}
-    for task, built in zip(schedules, runner.build(schedules.items()), strict=True):
-        if not isinstance(built, Executable):
-            raise TuningError(f"a kernel does not build ({built.status}): {built.message}")
-        programs[task] = built
-    return programs
+def _version_builder(graph: Graph, runner: InProcessRunner, settings: CompileSettings) -> VersionBuilder:
+    scheduler = NetworkScheduler(runner, settings.model, settings.trials, settings.winograd)
+    return VersionBuilder(scheduler, runner.device, graph.scope)
 
 
-def require_agreement(outputs: Sequence[Any], trace: Trace) -> None:
-    """Raises ArithmeticError unless the outputs are close to those that PyTorch gave when the graph was traced."""
-    for index, (got, expected) in enumerate(zip(outputs, tree_leaves(trace.result), strict=True)):
+def _add_version(
+    graph: Graph, target: Target, device: torch.device, settings: CompileSettings, programs: TaskVersions, point: Point
+) -> Version:
+    runner = InProcessRunner(target, ScratchInputs(target, device).bind)
+    return _version_builder(graph, runner, settings).add_version(programs, point)
+
+
+def require_agreement(outputs: Sequence[Any], result: Any) -> None:
+    """Raises ArithmeticError unless the flattened outputs are close to the result that PyTorch gave."""
+    for index, (got, expected) in enumerate(zip(outputs, tree_leaves(result), strict=True)):
         if not isinstance(expected, torch.Tensor) or not expected.numel():
             continue
         allowed = 0.0

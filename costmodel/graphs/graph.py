@@ -11,6 +11,7 @@ import torch
 
 from costmodel.tasks.affine import Affine, Index, dense_strides, flattened, plain, unflattened
 from costmodel.tasks.formula import Formula, Load, Shape, Statement, Value, rewritten
+from costmodel.tasks.symbols import Point, Scope
 
 FLAT = ".flat"  # ends the name under which a formula reads a buffer by offset
 
@@ -109,6 +110,7 @@ class LibraryNode:
     pure: bool = True  # it does nothing but compute its results, so it may be dropped or shared
     flops: int = 0
     operations: int = 0  # 1 if it was traced, and 0 if a pass added it
+    module: str = ""  # the path of the innermost module that made the call
 
     @property
     def views(self) -> list[View]:
@@ -166,6 +168,11 @@ class KernelNode:
     def label(self) -> str:
         return "+".join(self.kinds)
 
+    @property
+    def module(self) -> str:
+        """That of its largest operation."""
+        return max(self.origins, key=lambda origin: origin.flops).module if self.origins else ""
+
     def reads_flat(self, buffer: Buffer) -> bool:
         return any(buffer.name + FLAT in statement.reads for statement in self.statements)
 
@@ -220,6 +227,8 @@ class Graph:
     nodes: list[Node]
     outputs: list[Any]  # a `View` or a `SameTensor` for each tensor, and whatever is not a tensor
     weights: Weights = Weights()
+    updated: tuple[int, ...] = ()  # the positions of the inputs that it changes. Their new values end `outputs`
+    scope: Scope | None = None  # of its symbolic sizes
     orders: dict[Buffer, tuple[int, ...]] = field(default_factory=dict)  # of the axes in memory, where a pass chose it
     folded: set[Buffer] = field(default_factory=set)  # computed once for each set of weights
     reuses_buffers: bool = False
@@ -229,6 +238,25 @@ class Graph:
     @property
     def returned(self) -> set[Buffer]:
         return {output.buffer for output in self.outputs if isinstance(output, View)}
+
+    @property
+    def results(self) -> list[Any]:
+        """The outputs that the caller gets."""
+        return self.outputs[: len(self.outputs) - len(self.updated)]
+
+    @property
+    def updates(self) -> list[tuple[int, View]]:
+        """Each input that it changes, by position, with its new value."""
+        return list(zip(self.updated, self.outputs[len(self.results) :], strict=True))
+
+    @property
+    def hints(self) -> Point:
+        return Point(self.scope.hints if self.scope else ())
+
+    @property
+    def call_nodes(self) -> list[Node]:
+        """Those that run at each call."""
+        return [node for node in self.nodes if not self.is_folded(node)]
 
     @property
     def kernels(self) -> list[KernelNode]:

@@ -1,38 +1,79 @@
 """Places buffers in one arena, so that those never alive together share memory and stay in cache."""
 
-import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
-from costmodel.graphs.graph import Buffer, KernelNode, LibraryNode, Node
+import torch
+
+from costmodel.graphs.graph import Buffer, Graph, LibraryNode, Node
 from costmodel.graphs.library_layouts import takes_spaced_rows
 from costmodel.graphs.passes.layouts import reordered
+from costmodel.kernels.plan import round_up
+from costmodel.tasks.symbols import Point, hint
 
 ALIGNMENT_BYTES = 1024
 
-
-def arena_offsets(nodes: Sequence[Node], returned: Collection[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """The offset in bytes of each kernel output that can lie in the arena, and the arena's size."""
-    last_reader = {buffer: position for position, node in enumerate(nodes) for buffer in node.reads}
-    escaping = {*returned, *(buffer for node in nodes if _needs_own_storage(node) for buffer in node.reads)}
-    offsets: dict[Buffer, int] = {}
-    alive: list[Buffer] = []
-    for position, node in enumerate(nodes):
-        alive = [buffer for buffer in alive if last_reader[buffer] >= position]
-        if isinstance(node, KernelNode) and node.output in last_reader and node.output not in escaping:
-            offsets[node.output] = _first_gap(node.output.size_bytes, alive, offsets)
-            alive.append(node.output)
-    return offsets, max((offset + buffer.size_bytes for buffer, offset in offsets.items()), default=0)
+_idle_arenas: list[torch.Tensor] = []
 
 
-def _needs_own_storage(node: Node) -> bool:
+class ArenaSlots:
+    """Gives each result of our own nodes a slot, unless it outlives the call. A slot's size follows from the shapes."""
+
+    def __init__(self, graph: Graph, ours: Collection[Node]) -> None:
+        self.slot_of: dict[Buffer, int] = {}
+        self._sizes: list[set[int]] = []  # in bytes, of the buffers that take turns in each slot
+        nodes = graph.call_nodes
+        last_reader = {buffer: position for position, node in enumerate(nodes) for buffer in node.reads}
+        escaping = graph.returned | set(graph.inputs.values())
+        escaping.update(buffer for node in nodes if node not in ours and _needs_storage(node) for buffer in node.reads)
+        free_from: list[int] = []  # of each slot: the first node that may write to it again
+        for position, node in enumerate(nodes):
+            if node not in ours or (buffer := node.writes[0]) in escaping:
+                continue
+            slot = self._best_slot(buffer, [slot for slot, first in enumerate(free_from) if first <= position])
+            if slot == len(free_from):
+                free_from.append(0)
+                self._sizes.append(set())
+            self.slot_of[buffer] = slot
+            self._sizes[slot].add(buffer.size_bytes)
+            free_from[slot] = last_reader.get(buffer, position) + 1
+
+    def starts(self, point: Point) -> list[int]:
+        """The offset in bytes of each slot, and then the arena's size."""
+        sizes = (round_up(max(map(point, sizes)), ALIGNMENT_BYTES) for sizes in self._sizes)
+        return list(itertools.accumulate(sizes, initial=0))
+
+    def tensor(self, buffer: Buffer, arena: torch.Tensor, starts: Sequence[int], point: Point) -> torch.Tensor:
+        start = starts[self.slot_of[buffer]]
+        return arena[start : start + point(buffer.size_bytes)].view(buffer.dtype)
+
+    def _best_slot(self, buffer: Buffer, free: Sequence[int]) -> int:
+        """The free slot that must grow least and then wastes least, or else a new one."""
+
+        def misfit(slot: int) -> tuple[int, int]:
+            spare_bytes = max(map(hint, self._sizes[slot])) - hint(buffer.size_bytes)
+            return max(0, -spare_bytes), spare_bytes
+
+        return min(free, key=misfit, default=len(self._sizes))
+
+
+@contextmanager
+def host_arena(size_bytes: int) -> Iterator[torch.Tensor]:
+    """Lends memory for one call on the CPU. All graphs and shapes share it, but calls that overlap do not."""
+    try:
+        arena = _idle_arenas.pop()
+    except IndexError:
+        arena = None
+    if arena is None or arena.nbytes < size_bytes:
+        del arena  # before its successor is allocated
+        arena = torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
+    try:
+        yield arena
+    finally:
+        _idle_arenas.append(arena)
+
+
+def _needs_storage(node: Node) -> bool:
     """Whether a node may address an argument's storage, hold on to it, or hand it on as its result."""
     return isinstance(node, LibraryNode) and (node.function is reordered or not takes_spaced_rows(node))
-
-
-def _first_gap(size_bytes: int, alive: Iterable[Buffer], offsets: Mapping[Buffer, int]) -> int:
-    start = 0
-    for buffer in sorted(alive, key=offsets.__getitem__):
-        if start + size_bytes <= offsets[buffer]:
-            break
-        start = offsets[buffer] + math.ceil(buffer.size_bytes / ALIGNMENT_BYTES) * ALIGNMENT_BYTES
-    return start

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 
-def require_same_form(outputs: Sequence[Any], expected: Sequence[Any], arguments: Sequence[Any]) -> None:
+def require_same_form(
+    outputs: Sequence[Any], arguments: Sequence[Any], expected: Sequence[Any], their_arguments: Sequence[Any]
+) -> None:
     """Raises ValueError unless the outputs have PyTorch's dtypes and strides, and share memory as PyTorch's do."""
-    for position, (ours, theirs) in enumerate(
-        zip(_forms(outputs, arguments), _forms(expected, arguments), strict=True)
-    ):
+    pairs = zip(_forms(outputs, arguments), _forms(expected, their_arguments), strict=True)
+    for position, (ours, theirs) in enumerate(pairs):
         for aspect in theirs:
             if ours.get(aspect) != theirs[aspect]:
                 raise ValueError(

@@ -59,7 +59,7 @@ def measure_sequences(
             with _empty_cache():
                 start = time.perf_counter()
                 execution = compile_trace(traced, place, CompileSettings(passes=names, compare=False), target).execution
-                require_agreement(execution(arguments), traced)
+                require_agreement(execution(arguments), traced.result)
                 seconds.append(time.perf_counter() - start)
             calls.append(partial(execution, arguments))
             progress(network, len(calls), len(sequences))

@@ -1,25 +1,34 @@
 """Turns the ATen calls of one run into a graph of library nodes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 from costmodel.graphs.decompositions import DECOMPOSITIONS
 from costmodel.graphs.graph import Buffer, Graph, LibraryNode, View, axes_of
 from costmodel.graphs.side_effects import may_have_effects
 from costmodel.tasks.affine import Affine, plain
+from costmodel.tasks.symbols import hint, is_symbolic
 
 aten = torch.ops.aten
 
 DATA_DEPENDENT_TAGS = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 CHANNELS_LAST = [0, 2, 3, 1]
 CHANGES_INPUTS = "it changes its inputs or its buffers"
+
+
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
 
 
 class Untraceable(Exception):
@@ -33,8 +42,11 @@ class Recorder(TorchDispatchMode):
     reason in `refusal` and records what it can, which is enough to list a network's layers.
     """
 
-    def __init__(self, strict: bool) -> None:
+    def __init__(self, strict: bool, size: Callable[[Any], Any] | None = None) -> None:
+        """With `size`, which converts PyTorch's symbolic sizes to ours, the run is on fake tensors."""
         super().__init__()
+        self.module = ""  # whose calls are now being recorded
+        self._size = size
         self._strict = strict
         self.refusal: str | None = None
         self.graph = Graph({}, {}, [], [])
@@ -42,7 +54,7 @@ class Recorder(TorchDispatchMode):
         self._views: dict[int, View] = {}  # by the tensor's id
         self._alive: list[torch.Tensor] = []  # so that no id is used twice
         self._storage_offsets: dict[Buffer, int] = {}
-        self._known_scalars: set[Buffer] = set()
+        self._known_scalars: dict[Buffer, Any] = {}
         self._viewed: dict[Buffer, Buffer] = {}  # for each view that became a copy, the buffer that it is a view of
 
     @contextmanager
@@ -57,16 +69,17 @@ class Recorder(TorchDispatchMode):
 
     def add_input(self, position: int, tensor: torch.Tensor, static: bool, known_scalar: bool) -> None:
         """`known_scalar` says that the graph is used only for this value of the tensor, so it may be read."""
-        if tensor.is_neg() or tensor.is_conj():
-            raise Untraceable("it is given a lazily negated or conjugated tensor")
+        require_plain_input(tensor)
         buffer = self._new_buffer(tensor, static).buffer
         self.graph.inputs[position] = buffer
         if known_scalar:
-            self._known_scalars.add(buffer)
+            self._known_scalars[buffer] = tensor.item()
 
     def view(self, tensor: torch.Tensor, literal: bool = False) -> View:
         """A tensor not seen before is a constant. Unless it is a literal, its owner may write to it between calls."""
         if id(tensor) not in self._views:
+            if isinstance(tensor, FakeTensor):
+                raise Untraceable("it has a tensor that no recorded call made")
             self.graph.constants[self._new_buffer(tensor, static=literal).buffer] = tensor
         return self._views[id(tensor)]
 
@@ -76,6 +89,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
+        if function is torch.ops.prim.device.default:  # a fake tensor is asked for its device in this way
+            return function(*arguments)
         with self:
             if function in DECOMPOSITIONS and (result := DECOMPOSITIONS[function](*arguments, **keywords)) is not None:
                 return result
@@ -83,7 +98,7 @@ class Recorder(TorchDispatchMode):
             if (result := function.decompose(*arguments, **keywords)) is not NotImplemented:
                 return result
         if function is aten._local_scalar_dense.default and self.view(arguments[0]).buffer in self._known_scalars:
-            return function(*arguments)
+            return self._known_scalars[self.view(arguments[0]).buffer]
         with self.refusing():
             _require_repeatable(function, arguments, keywords)
         result = function(*arguments, **keywords)
@@ -94,13 +109,14 @@ class Recorder(TorchDispatchMode):
     def _record(self, function: Any, arguments: Any, keywords: Any, result: Any) -> None:
         results = list(result) if isinstance(result, list | tuple) else [result]
         # Attention also returns sequence lengths, which follow from the shapes.
-        if "attention" not in function.__name__ and any(isinstance(item, int | float | complex) for item in results):
+        if "attention" not in function.__name__ and any(isinstance(item, NUMBERS) for item in results):
             raise Untraceable(f"{function.__name__} gives a number, which may depend on the data")
-        tensors = [leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, torch.Tensor)]
+        leaves = tree_leaves((arguments, keywords))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         literal = function in (aten.lift_fresh.default, aten.lift_fresh_copy.default)
         views = [self.view(tensor, literal) for tensor in tensors]
         pure = not may_have_effects(function) and any(isinstance(item, torch.Tensor) for item in results)
-        static = pure and all(view.buffer.static for view in views)
+        static = pure and all(view.buffer.static for view in views) and not self._has_symbols(leaves)
 
         written: list[View | None] = []
         call = function
@@ -123,38 +139,65 @@ class Recorder(TorchDispatchMode):
         listed = tuple(list(argument) if isinstance(argument, tuple) else argument for argument in arguments)
         node = LibraryNode(
             function=call,
-            arguments=tree_map_only(torch.Tensor, self.view, listed),
-            keywords=tree_map_only(torch.Tensor, self.view, keywords),
+            arguments=tree_map(self._recorded, listed),
+            keywords=tree_map(self._recorded, keywords),
             results=tuple(written),
             pure=pure,
             flops=_gemm_flops(function, arguments, keywords, result),
             operations=1,
+            module=self.module,
         )
         self.graph.nodes.append(node)
-        self.given[node] = arguments, keywords
+        if self._size is None:
+            self.given[node] = arguments, keywords
+
+    def number(self, value: Any) -> Any:
+        """Anything but a tensor, as the graph holds it."""
+        return self._size(value) if self._size else value
+
+    def _recorded(self, argument: Any) -> Any:
+        return self.view(argument) if isinstance(argument, torch.Tensor) else self.number(argument)
+
+    def _has_symbols(self, arguments: Sequence[Any]) -> bool:
+        if self._size is None:
+            return False
+        for argument in arguments:
+            if isinstance(argument, torch.Tensor):
+                shape, strides, offset = self._geometry(argument)
+                if any(map(is_symbolic, (*shape, *strides, offset))):
+                    return True
+            elif is_symbolic(self._size(argument)):
+                return True
+        return False
+
+    def _geometry(self, tensor: torch.Tensor) -> Geometry:
+        shape, strides = (tuple(map(self.number, sizes)) for sizes in (tensor.shape, tensor.stride()))
+        return Geometry(shape, strides, self.number(tensor.storage_offset()))
 
     def _new_buffer(self, tensor: torch.Tensor, static: bool) -> View:
-        _require_plain(tensor)
-        indices = axes_of(tensor.shape)
-        order = _dense_order(tensor)
+        require_plain(tensor)
+        geometry = self._geometry(tensor)
+        indices = axes_of(geometry.shape)
+        order = _dense_order(geometry)
         if order is None:  # it has gaps or repeats, so the buffer is the stretch of memory that it spans
-            offset = Affine.of(zip(indices, tensor.stride(), strict=True))
+            offset = Affine.of(zip(indices, geometry.strides, strict=True))
             buffer = Buffer((offset.highest + 1,), tensor.dtype, tensor.device, static)
             view = View(buffer, indices, (offset,), flat=True)
         else:
-            buffer = Buffer(tuple(tensor.shape[axis] for axis in order), tensor.dtype, tensor.device, static)
+            buffer = Buffer(tuple(geometry.shape[axis] for axis in order), tensor.dtype, tensor.device, static)
             view = View(buffer, indices, tuple(plain(indices[axis]) for axis in order))
-        self._storage_offsets[buffer] = int(tensor.storage_offset())
+        self._storage_offsets[buffer] = geometry.offset
         self._remember(tensor, view)
         return view
 
     def _add_view(self, tensor: torch.Tensor, base: torch.Tensor) -> None:
         view = self.view(base)
-        if _geometry(tensor) != _geometry(base):
-            indices = axes_of(tensor.shape)
-            start = int(tensor.storage_offset()) - self._storage_offsets[view.buffer]
-            offset = Affine.of(zip(indices, tensor.stride(), strict=True), start)
-            if tensor.numel() and not offset.within(view.buffer.size):
+        geometry = self._geometry(tensor)
+        if geometry != self._geometry(base):
+            indices = axes_of(geometry.shape)
+            start = geometry.offset - self._storage_offsets[view.buffer]
+            offset = Affine.of(zip(indices, geometry.strides, strict=True), start)
+            if all(geometry.shape) and not offset.within(view.buffer.size):
                 raise Untraceable("it reads memory outside a tensor")
             view = View.from_offset(view.buffer, indices, offset)
         self._remember(tensor, view)
@@ -185,20 +228,31 @@ def _require_repeatable(function: Any, arguments: Any, keywords: Any) -> None:
         raise Untraceable(f"the size or value that {name} gives depends on the data")
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: Any) -> bool:
     """Whether a tensor is nothing but strided memory."""
-    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter, FakeTensor) and tensor.layout == torch.strided
     return ordinary and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
 
 
-def _require_plain(tensor: torch.Tensor) -> None:
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has neither gaps nor repeats."""
+    return is_plain(tensor) and _dense_order(Geometry(tensor.shape, tensor.stride(), 0)) is not None
+
+
+def require_plain(tensor: torch.Tensor) -> None:
     if not is_plain(tensor):
         raise Untraceable("it has tensors that are sparse, nested, quantised or of a subclass")
 
 
+def require_plain_input(tensor: torch.Tensor) -> None:
+    if tensor.is_neg() or tensor.is_conj():
+        raise Untraceable("it is given a lazily negated or conjugated tensor")
+    require_plain(tensor)
+
+
 def _base(result: torch.Tensor, arguments: Sequence[torch.Tensor]) -> torch.Tensor | None:
     """The argument whose memory a result shares."""
-    _require_plain(result)
+    require_plain(result)
     return next((tensor for tensor in arguments if tensor.untyped_storage() is result.untyped_storage()), None)
 
 
@@ -215,31 +269,36 @@ def _copying(view_function: Any) -> Any:
     return copy
 
 
-def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset()
-
-
-def _dense_order(tensor: torch.Tensor) -> list[int] | None:
+def _dense_order(geometry: Geometry) -> list[int] | None:
     """An order of its axes in which a tensor is contiguous, if there is one. The usual ones are preferred."""
-    orders = [list(range(tensor.ndim))]
-    if tensor.ndim == len(CHANNELS_LAST):
+    rank = len(geometry.shape)
+    orders = [list(range(rank))]
+    if rank == len(CHANNELS_LAST):
         orders.append(CHANNELS_LAST)
-    orders.append(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis]))
-    return next((order for order in orders if _is_dense(tensor, order)), None)
+    orders.append(sorted(range(rank), key=lambda axis: -hint(geometry.strides[axis])))
+    return next((order for order in orders if _is_dense(geometry, order)), None)
 
 
-def _is_dense(tensor: torch.Tensor, order: Sequence[int]) -> bool:
-    sizes = [tensor.shape[axis] for axis in order]
-    return not tensor.numel() or all(
-        sizes[position] == 1 or tensor.stride(axis) == math.prod(sizes[position + 1 :])
+def _is_dense(geometry: Geometry, order: Sequence[int]) -> bool:
+    sizes = [geometry.shape[axis] for axis in order]
+    return not all(sizes) or all(
+        sizes[position] == 1 or geometry.strides[axis] == math.prod(sizes[position + 1 :])
         for position, axis in enumerate(order)
     )
 
 
 def _gemm_flops(function: Any, arguments: Any, keywords: Any, result: Any) -> int:
     """The FLOPs of a GEMM, convolution or attention, and 0 for any other call."""
-    if "scaled_dot_product" in function.__name__:
-        queries, keys = arguments[:2]
-        return 4 * queries.numel() * keys.shape[-2]  # two GEMMs, with a multiplication and an addition for each term
     count = flop_registry.get(function.overloadpacket)
-    return int(count(*arguments, **keywords, out_val=result)) if count else 0
+    is_attention = "scaled_dot_product" in function.__name__
+    if not count and not is_attention:
+        return 0
+    arguments, keywords, result = tree_map_only(torch.Tensor, _hinted_shape, (arguments, keywords, result))
+    if is_attention:
+        queries, keys = arguments[:2]
+        return 4 * math.prod(queries) * keys[-2]  # two GEMMs, with a multiplication and an addition for each term
+    return int(count(*arguments, **keywords, out_val=result))
+
+
+def _hinted_shape(tensor: torch.Tensor) -> torch.Size:
+    return torch.Size(size.node.hint if isinstance(size, torch.SymInt) else size for size in tensor.shape)

@@ -13,6 +13,7 @@ import torch
 
 from costmodel.graphs.execution import Binding, Execution, Lane
 from costmodel.graphs.graph import Buffer, Graph, LibraryNode
+from costmodel.graphs.observing import graph_event
 from costmodel.graphs.operators import OPERATORS
 from costmodel.graphs.steps import Values, flat
 from costmodel.graphs.streams import current_stream, is_capturing
@@ -76,9 +77,9 @@ class Recording:
         """Returns copies of the outputs, so that a later call never overwrites an earlier result."""
         for position, buffer, static in self.inputs:
             static.copy_(flat(buffer, arguments[position]))
-        with self.pool.lock:
+        with self.pool.lock, graph_event():
             self.graph.replay()
-            return {buffer: static.clone() for buffer, static in self.outputs.items()}
+            return Values({buffer: static.clone() for buffer, static in self.outputs.items()})
 
 
 class Replayer:
@@ -135,7 +136,7 @@ class Replayer:
                 self._failed = True
                 warnings.warn(f"costmodel cannot capture a CUDA graph, so it launches plainly: {error}", stacklevel=2)
                 return None
-            outputs = {buffer: flat(buffer, values[buffer]) for buffer in self._written_outputs}
+            outputs = Values({buffer: flat(buffer, values[buffer]) for buffer in self._written_outputs})
         return Recording(graph, pool, inputs, outputs)
 
 

@@ -30,14 +30,14 @@ class EffectLog:
     """The results of the calls with effects in one run of a graph."""
 
     def __init__(self, module: torch.fx.GraphModule) -> None:
-        self._needed = any(may_have_effects(node.target) for node in all_nodes(module))
+        self.is_needed = any(may_have_effects(node.target) for node in all_nodes(module))
         self._results: list[Any] = []
 
     def recording(self) -> AbstractContextManager[Any]:
-        return _Recording(self._results) if self._needed else nullcontext()
+        return _Recording(self._results) if self.is_needed else nullcontext()
 
     def replaying(self) -> AbstractContextManager[Any]:
-        return _Replaying(self._results) if self._needed else nullcontext()
+        return _Replaying(self._results) if self.is_needed else nullcontext()
 
 
 class _Recording(TorchDispatchMode):

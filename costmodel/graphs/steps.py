@@ -6,9 +6,15 @@ from typing import Any
 import torch
 
 from costmodel.graphs.graph import Buffer, Graph, LibraryNode, Node, View
+from costmodel.tasks.symbols import Point, is_symbolic
 
-# The tensor of each buffer, and of each packed operand. It starts at the buffer's first value, whatever its shape.
-Values = dict[Any, torch.Tensor]
+
+class Values(dict[Any, torch.Tensor]):
+    """The tensor of each buffer, and of each packed operand. It starts at the buffer's first value, in any shape."""
+
+    point = Point(())  # the call's sizes, if the graph has symbols
+
+
 Step = Callable[[Values], None]
 
 
@@ -20,57 +26,54 @@ def kernel_step(launch: Callable[..., None], keys: Sequence[Any], allocated: Buf
             values[allocated] = torch.empty(allocated.shape, dtype=allocated.dtype, device=allocated.device)
         launch(*[values[key].data_ptr() for key in keys])
         for buffer in dead:
-            del values[buffer]
-
-    return step
-
-
-def checked_step(routine: Step, fault: torch.Tensor, library: Step, dead: list[Buffer]) -> Step:
-    """Runs a routine, and PyTorch after it if that found a fault, so that the error is PyTorch's own."""
-
-    def step(values: Values) -> None:
-        routine(values)
-        if fault.any():
-            fault.zero_()
-            library(values)
-        for buffer in dead:
-            del values[buffer]
+            values.pop(buffer, None)
 
     return step
 
 
 def library_step(graph: Graph, node: LibraryNode, dead: list[Buffer]) -> Step:
     """Calls PyTorch, copies a result that does not lie as its buffer should, and frees `dead`."""
-    viewers = {view: viewer(graph, view) for view in node.views}
+    call = library_call(graph, node)
     layouts = [
-        (position, view.buffer, view.shape, tuple(graph.strides(view)[0]))
+        (position, view.buffer, _sizes(view.shape), _sizes(graph.strides(view)[0]))
         for position, view in enumerate(node.results)
         if view
     ]
 
     def step(values: Values) -> None:
-        call = node.with_views(lambda view: viewers[view](values))
-        result = node.function(*call.arguments, **call.keywords)
-        results = result if isinstance(result, list | tuple) else [result]
+        results = call(values)
         for position, buffer, shape, strides in layouts:
-            values[buffer] = _with_strides(results[position], shape, strides)
+            values[buffer] = _with_strides(results[position], shape(values), strides(values))
         for buffer in dead:
-            del values[buffer]
+            values.pop(buffer, None)
 
     return step
 
 
-def viewer(graph: Graph, view: View) -> Callable[[Values], torch.Tensor]:
-    """Returns a function that gives this view of a call's tensors."""
-    buffer = view.buffer
-    shape = view.shape
-    strides, offset = graph.strides(view)
+def library_call(graph: Graph, node: LibraryNode) -> Callable[[Values], Sequence[Any]]:
+    """Returns a function that makes the node's call on some tensors, and gives its results."""
+    arguments = [getter(graph, argument) for argument in node.arguments]
+    keywords = {name: getter(graph, argument) for name, argument in node.keywords.items()}
 
-    def tensor_of(values: Values) -> torch.Tensor:
-        base = values[buffer]
-        return base.as_strided(shape, strides, base.storage_offset() + offset)
+    def call(values: Values) -> Sequence[Any]:
+        result = node.function(
+            *[get(values) for get in arguments], **{name: get(values) for name, get in keywords.items()}
+        )
+        return result if isinstance(result, list | tuple) else [result]
 
-    return tensor_of
+    return call
+
+
+def getter(graph: Graph, argument: Any) -> Callable[[Values], Any]:
+    """Returns a function that gives a call's own tensor for a view, and its own number for a symbolic size."""
+    if isinstance(argument, View):
+        return _viewer(graph, argument)
+    if isinstance(argument, list):
+        parts = [getter(graph, part) for part in argument]
+        return lambda values: [get(values) for get in parts]
+    if is_symbolic(argument):
+        return lambda values: values.point(argument)
+    return lambda _: argument
 
 
 def last_reads(nodes: Sequence[Node], kept: Collection[Buffer]) -> list[list[Buffer]]:
@@ -86,6 +89,26 @@ def last_reads(nodes: Sequence[Node], kept: Collection[Buffer]) -> list[list[Buf
 def flat(buffer: Buffer, tensor: torch.Tensor) -> torch.Tensor:
     """All of a buffer's memory as one axis, with any gaps that its tensor skips."""
     return tensor.as_strided((buffer.size,), (1,))
+
+
+def _viewer(graph: Graph, view: View) -> Callable[[Values], torch.Tensor]:
+    buffer = view.buffer
+    view_strides, offset = graph.strides(view)
+    shape = _sizes(view.shape)
+    strides = _sizes(view_strides)
+
+    def tensor_of(values: Values) -> torch.Tensor:
+        base = values[buffer]
+        return base.as_strided(shape(values), strides(values), base.storage_offset() + values.point(offset))
+
+    return tensor_of
+
+
+def _sizes(sizes: Sequence[int]) -> Callable[[Values], tuple[int, ...]]:
+    if any(map(is_symbolic, sizes)):
+        return lambda values: tuple(map(values.point, sizes))
+    fixed = tuple(sizes)
+    return lambda _: fixed
 
 
 def _with_strides(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:

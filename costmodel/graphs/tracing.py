@@ -1,7 +1,8 @@
 """Traces an FX graph by running it on real tensors, which is many times quicker than on fake ones."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,8 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from costmodel.backends.registry import BACKENDS
 from costmodel.graphs.decompositions import COMPOSITE_DECOMPOSITIONS
-from costmodel.graphs.graph import Graph, LibraryNode, SameTensor, Weights
+from costmodel.graphs.graph import Graph, LibraryNode, SameTensor, View, Weights
 from costmodel.graphs.recorder import CHANGES_INPUTS, Recorder, Untraceable
+from costmodel.graphs.symbolic_shapes import SymbolicCall
 
 
 @dataclass
@@ -34,37 +36,74 @@ def trace(
     known_scalars: Collection[int] = (),
     *,
     strict: bool = True,
+    changed: Collection[int] = (),
+    symbolic: SymbolicCall | None = None,
 ) -> Trace:
     """Records the ATen calls of one run. A strict run changes no argument and draws no random number.
 
     Args:
         known_scalars: the positions of one-value tensors whose values are the same at each use of the graph.
         strict: if false, a graph that could not stand for other calls is returned anyway, with its `refusal`.
+        changed: the positions of the tensors that the graph may write to.
+        symbolic: the same call on fake tensors, to trace in its place. The graph then has symbolic sizes.
 
     Raises:
         Untraceable: if the graph could not stand for calls with other values.
     """
-    recorder = Recorder(strict)
-    inputs = list(arguments)
-    for position, argument in enumerate(arguments):
+    recorder = Recorder(strict, symbolic.size if symbolic else None)
+    inputs = list(symbolic.arguments if symbolic else arguments)
+    for position, argument in enumerate(inputs):
         if isinstance(argument, torch.Tensor):
             alias = argument.detach()  # tied weights would otherwise be one tensor given twice
             with recorder.refusing():
                 recorder.add_input(position, alias, position in weights.frozen, position in known_scalars)
             inputs[position] = torch._to_functional_tensor(alias)
-    with recorder:
+    with symbolic.mode if symbolic else nullcontext(), recorder:
         with _functionalisation():
-            functional_result = _Interpreter(module).run_to_the_end(inputs)
+            functional_result = _Interpreter(module, recorder).run_to_the_end(inputs)
+        updated: dict[int, torch.Tensor] = {}
         with recorder.refusing():
-            if any(_was_changed(tensor) for tensor in inputs if isinstance(tensor, torch.Tensor)):
-                raise Untraceable(CHANGES_INPUTS)
+            updated = _new_values(inputs, changed, tree_leaves(functional_result))
         result = tree_map_only(torch.Tensor, _unwrapped, functional_result)
 
     graph = recorder.graph
     graph.weights = weights
+    graph.scope = symbolic.scope if symbolic else None
     _record_outputs(recorder, inputs, tree_leaves(functional_result), tree_leaves(result))
+    graph.updated = tuple(updated)
+    graph.outputs += map(recorder.view, updated.values())
+    with recorder.refusing():
+        _require_separate_updates(graph)
     graph.drop_unused()
     return Trace(graph, result, recorder.given, recorder.refusal)
+
+
+def _new_values(inputs: Sequence[Any], changed: Collection[int], outputs: Sequence[Any]) -> dict[int, torch.Tensor]:
+    """The final value of each input that the graph has written to."""
+    values = {}
+    for position, tensor in enumerate(inputs):
+        if not isinstance(tensor, torch.Tensor):
+            continue
+        is_written = torch._functionalize_has_data_mutation(tensor)  # type: ignore[attr-defined]
+        if _has_other_form(tensor) or (is_written and position not in changed):
+            raise Untraceable(CHANGES_INPUTS)
+        if not is_written:
+            continue
+        views = (output for output in outputs if isinstance(output, torch.Tensor) and output is not tensor)
+        if any(torch._C._is_alias_of(tensor, view) for view in views):
+            raise Untraceable(f"{CHANGES_INPUTS}, and returns a view of one")
+        values[position] = _unwrapped(tensor)
+    return values
+
+
+def _require_separate_updates(graph: Graph) -> None:
+    """The new values are copied to their inputs last, and one after another."""
+    changed = {graph.inputs[position] for position in graph.updated}
+    if not changed.isdisjoint(graph.returned):
+        raise Untraceable(f"{CHANGES_INPUTS}, and keeps the old value of one")
+    results = {output.buffer for output in graph.results if isinstance(output, View)}
+    if any(view.buffer in results for _, view in graph.updates):
+        raise Untraceable(f"{CHANGES_INPUTS}, and also returns the new value of one")
 
 
 def _record_outputs(recorder: Recorder, inputs: list[Any], functional_outputs: list[Any], outputs: list[Any]) -> None:
@@ -72,7 +111,7 @@ def _record_outputs(recorder: Recorder, inputs: list[Any], functional_outputs: l
     seen = {id(tensor): SameTensor("argument", position) for position, tensor in enumerate(inputs)}
     for position, (functional, output) in enumerate(zip(functional_outputs, outputs, strict=True)):
         if not isinstance(output, torch.Tensor):
-            graph.outputs.append(output)
+            graph.outputs.append(recorder.number(output))
             continue
         with recorder.refusing():
             graph.outputs.append(seen.get(id(functional)) or recorder.view(output))
@@ -94,7 +133,10 @@ def main_device(graph: Graph) -> torch.device | None:
 class _Interpreter(torch.fx.Interpreter):
     """Carries on after a node fails, so that the later nodes that leave `autocast`, `vmap` and the like still run."""
 
-    _error: Exception | None = None
+    def __init__(self, module: torch.fx.GraphModule, recorder: Recorder) -> None:
+        super().__init__(module)
+        self._recorder = recorder
+        self._error: Exception | None = None
 
     def run_to_the_end(self, inputs: Sequence[Any]) -> Any:
         result = self.run(*inputs)
@@ -107,6 +149,7 @@ class _Interpreter(torch.fx.Interpreter):
     def run_node(self, node: torch.fx.Node) -> Any:
         if self._error and any(isinstance(self.env[source], torch.Tensor) for source in node.all_input_nodes):
             return None
+        self._recorder.module = _module_path(node)
         try:
             return super().run_node(node)
         except Exception as error:
@@ -116,6 +159,13 @@ class _Interpreter(torch.fx.Interpreter):
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = COMPOSITE_DECOMPOSITIONS[target](*args, **kwargs) if target in COMPOSITE_DECOMPOSITIONS else None
         return super().call_function(target, args, kwargs) if result is None else result
+
+
+def _module_path(node: torch.fx.Node) -> str:
+    """As `named_modules` gives it. Dynamo spells it as the source of a value, such as `L['self'].layers[0]`."""
+    *_, (path, _) = [("", None), *node.meta.get("nn_module_stack", {}).values()]
+    _, *names = re.findall(r"\w+", re.sub(r"^getattr\(|^[LG]\[", "", path)) if "[" in path else ["", path]
+    return ".".join(name for name in names if name != "_modules")
 
 
 @contextmanager
@@ -131,10 +181,9 @@ def _functionalisation() -> Iterator[None]:
         torch._disable_functionalization()
 
 
-def _was_changed(functional: torch.Tensor) -> bool:
+def _has_other_form(functional: torch.Tensor) -> bool:
     return (
-        torch._functionalize_has_data_mutation(functional)  # type: ignore[attr-defined]
-        or torch._functionalize_has_metadata_mutation(functional)
+        torch._functionalize_has_metadata_mutation(functional)
         or torch._functionalize_was_storage_changed(functional)
         or functional.requires_grad
     )

@@ -59,11 +59,12 @@ class ShapeRecord:
 
 
 class TuningDatabase:
-    """Has five tables, each a folder.
+    """Has six tables, each a folder.
 
     - `results`: finished searches, by all of their settings, to answer or continue the same search.
     - `winners`: the searches' winners, by task and device alone, for torch.compile to run.
     - `choices`: what torch.compile chose for a task that no search has tuned.
+    - `comparisons`: whether such a kernel was fast enough beside PyTorch's.
     - `shapes`: the plug-ins' timings, by kernel and shape.
     - `devices`: the measured features of this host's devices.
     """
@@ -125,6 +126,12 @@ class TuningDatabase:
 
     def add_choice(self, key: Key, schedule: Schedule) -> None:
         self._write(self._path("choices", digest(key)), [schedule.family, schedule.json])
+
+    def find_comparison(self, key: Key) -> bool | None:
+        return _read(self._path("comparisons", digest(key)), bool)
+
+    def add_comparison(self, key: Key, ours_wins: bool) -> None:
+        self._write(self._path("comparisons", digest(key)), ours_wins)
 
     def find_shapes(self, kernel: Key) -> list[ShapeRecord]:
         return _read_all(self._table("shapes") / digest(kernel), _parse_shape)

@@ -1,7 +1,7 @@
 """A schedule for each of a network's tasks, as torch.compile needs them."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cache, cached_property, partial
 
 from collectors.program import Source
 from costmodel.backends.registry import backend_of
@@ -25,6 +25,7 @@ MIN_SHARE_FOR_TIMING = 0.005
 TIMED_SCHEDULES = 8  # of a task
 
 Counts = Mapping[Operator, int]  # how often the network runs each task
+Layouts = Mapping[Operator, Hashable]  # as `catalog.packed_layout` gives them
 
 
 class NetworkScheduler:
@@ -45,11 +46,18 @@ class NetworkScheduler:
         self._winograd = winograd
         self._database = TuningDatabase()
         self._chosen: dict[Operator, Schedule] = {}
+        self._layouts: Layouts = {}
         self._sources: set[Source] = set()  # of the schedules that have been chosen
 
-    def choose(self, counts: Counts, timed: bool) -> dict[Operator, Schedule]:
-        """A task that an earlier call has seen keeps its schedule."""
-        if self._trials:
+    def choose(
+        self, counts: Counts, timed: bool, layouts: Layouts | None = None, searched: bool = True
+    ) -> dict[Operator, Schedule]:
+        """A task that an earlier call has seen keeps its schedule.
+
+        Unless a search has found another, a task in `layouts` packs its frozen operands in that way or not at all.
+        """
+        self._layouts = layouts or {}
+        if self._trials and searched:
             self._search(self._undecided(counts))
         for task in self._undecided(counts):
             if schedule := self._stored_schedule(task, timed):
@@ -57,7 +65,7 @@ class NetworkScheduler:
         undecided = self._undecided(counts)
         self._choose_by_model(undecided, timed)
         for task in undecided:
-            self._database.add_choice(self._choice_key(task, timed), self._chosen[task])
+            self._database.add_choice(self._choice_key(task, timed, self._layouts.get(task)), self._chosen[task])
         return {task: self._chosen[task] for task in counts}
 
     def _undecided(self, counts: Counts) -> Counts:
@@ -82,9 +90,21 @@ class NetworkScheduler:
 
     def _stored_schedule(self, task: Operator, timed: bool) -> Schedule | None:
         stored = self._winners(task)
-        if choice := self._database.find_choice(self._choice_key(task, timed)):
-            stored.append(choice)
+        for layout in dict.fromkeys([None, self._layouts.get(task)]):
+            choice = self._database.find_choice(self._choice_key(task, timed, layout))
+            if choice and self._first_legal(task, [choice]) and self._has_wanted_layout(task, choice):
+                stored.append(choice)
         return self._first_legal(task, stored)
+
+    def _has_wanted_layout(self, task: Operator, schedule: Schedule) -> bool:
+        return task not in self._layouts or catalog.packed_layout(task, schedule) in (None, self._layouts[task])
+
+    def _candidates(self, task: Operator) -> list[Schedule]:
+        space = catalog.space(task, self._device, self._winograd)
+        if task not in self._layouts:
+            return space
+        suits = cache(partial(self._has_wanted_layout, task))
+        return [schedule for schedule in space if suits(catalog.kernel_of(schedule))] or space
 
     def _winners(self, task: Operator) -> list[Schedule]:
         return [winner.trial.schedule for winner in self._database.find_winners(task, self._device)]
@@ -100,7 +120,7 @@ class NetworkScheduler:
         return None
 
     def _choose_by_model(self, counts: Counts, timed: bool) -> None:
-        rankings = {task: rank_quickly(task, self._device, self._model, self._winograd) for task in counts}
+        rankings = {task: rank_quickly(task, self._device, self._model, self._candidates(task)) for task in counts}
         times_us = {task: counts[task] * rankings[task].predicted_us[0] for task in counts}
         total_us = sum(times_us.values())
         for task in sorted(counts, key=lambda task: -times_us[task]):
@@ -138,9 +158,13 @@ class NetworkScheduler:
     def _sources_of(self, task: Operator, schedule: Schedule) -> set[Source]:
         return set(catalog.program(task, schedule, self._device).sources)
 
-    def _choice_key(self, task: Operator, timed: bool) -> Key:
+    def _choice_key(self, task: Operator, timed: bool, layout: Hashable) -> Key:
         key = [task.name, task.dtype, self._device.name, self._model_ids, timed, catalog.VERSIONS]
-        return key if self._winograd else [*key, "without winograd"]
+        if not self._winograd:
+            key.append("without winograd")
+        if layout:
+            key.append(repr(layout))
+        return key
 
     @cached_property
     def _model_ids(self) -> str:

@@ -95,9 +95,11 @@ def rank(
     return ordered(schedules, choose_predictor(task, device, model, schedules).predict(schedules))
 
 
-def rank_quickly(task: Task, device: Device, model: ModelLike | None = None, winograd: bool = True) -> Ranking:
+def rank_quickly(
+    task: Task, device: Device, model: ModelLike | None = None, schedules: Sequence[Schedule] | None = None
+) -> Ranking:
     """Ranks only the analytic estimate's favourites, for callers that have a whole network to rank."""
-    favourites = draft(task, device, ANALYTIC, catalog.space(task, device, winograd), QUICK_DRAFT_SIZE)
+    favourites = draft(task, device, ANALYTIC, schedules or catalog.space(task, device), QUICK_DRAFT_SIZE)
     return rank(task, device, model, favourites)
 
 

@@ -211,6 +211,7 @@ class Size:
         return UFUNCS[ufunc](*map(plain_size, operands))
 
     def _terms_of(self, other: Any) -> Terms:
+        other = _unwrapped(other)
         if not isinstance(other, Size):
             return {(): int(other)} if other else {}
         assert other.scope is self.scope
@@ -226,8 +227,9 @@ class Size:
         rest = dividend - whole * divisor
         if not is_symbolic(rest) and not is_symbolic(divisor):
             return whole + rest // divisor
-        if _is_at_least(rest, 0) and _is_at_least(divisor - rest, 1):
-            return whole
+        for step in (0, 1):
+            if _is_at_least(rest + step * divisor, 0) and _is_at_least(divisor - (rest + step * divisor), 1):
+                return whole - step
         if not is_symbolic(divisor) and lowest(rest) is None and lowest(-rest) is not None:
             return whole - (divisor - 1 - rest) // divisor  # the same number, in a form that has a bound
         bound = lowest(rest)
@@ -251,7 +253,7 @@ def lowest(size: int) -> int | None:
 
 def plain_size(number: Any) -> int:
     """One of NumPy's scalars as an int. A symbolic size stays as it is."""
-    number = number.item() if isinstance(number, np.ndarray | np.generic) else number
+    number = _unwrapped(number)
     return cast(int, number) if isinstance(number, Size) else int(number)
 
 
@@ -311,7 +313,11 @@ def _size(scope: Scope, terms: Terms) -> int:
 
 
 def _is_whole(number: Any) -> bool:
-    return isinstance(number, Size | int) or (np.ndim(number) == 0 and np.asarray(number).dtype.kind in "biu")
+    return isinstance(_unwrapped(number), Size | int)
+
+
+def _unwrapped(number: Any) -> Any:
+    return number.item() if isinstance(number, np.ndarray | np.generic) and not number.ndim else number
 
 
 def _is_at_least(size: int, bound: int) -> bool:

@@ -9,7 +9,7 @@ import costmodel
 from costmodel.graphs import passes
 from costmodel.graphs.compiling import CompileSettings, compile_trace, translated
 from costmodel.graphs.graph import KernelNode
-from costmodel.graphs.memory import arena_offsets
+from costmodel.graphs.memory import ArenaSlots
 from costmodel.graphs.modules import module_graph, module_trace
 from costmodel.graphs.pass_sequences import sampled_sequences
 from costmodel.graphs.passes import PASSES
@@ -66,7 +66,7 @@ def test_each_pass_does_its_work():
     graph = passes.apply(module_graph(image, image.example(), None), ["propagate_layouts"])
     assert [graph.orders[node.output] for node in graph.nodes if node.label == "pool"] == [(0, 2, 3, 1)]
     written = sum(node.output.size_bytes for node in graph.nodes if isinstance(node, KernelNode))
-    assert 0 < arena_offsets(graph.nodes, graph.returned)[1] < written / 1.5
+    assert 0 < ArenaSlots(graph, graph.kernels).starts(graph.hints)[-1] < written / 1.5
 
 
 def test_the_selector_drops_what_does_not_pay_and_learns_an_order():

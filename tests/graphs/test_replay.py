@@ -4,6 +4,7 @@ import contextlib
 import gc
 import threading
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import costmodel
-from costmodel.graphs import execution, replay
+from costmodel.graphs import execution, graph_cache, replay
 from costmodel.graphs.compiling import CompileSettings, compile_trace
 from costmodel.graphs.graph import Weights
 from costmodel.graphs.launching import Workspace
@@ -103,7 +104,7 @@ def stream(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
     for name in ("Stream", "stream", "device"):
         monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
-    for module in (execution, replay, torch_compile):
+    for module in (execution, replay, graph_cache):
         monkeypatch.setattr(module, "is_capturing", lambda _: StandInGraph.capturing is not None)
     for module in (execution, replay):
         monkeypatch.setattr(module, "current_stream", lambda _: current[0])
@@ -125,7 +126,7 @@ def compiled_mixed():
     network = Mixed().requires_grad_(False)
     traced, arguments = module_trace(network, example())
     compiled = compile_trace(traced, CPU, CompileSettings(passes=PASSES, model="analytic", compare=False))
-    return network, compiled.execution, arguments[:-1]
+    return network, execution.Execution(replace(compiled.built, routines={})), arguments[:-1]
 
 
 def test_a_replay_follows_its_inputs_and_keeps_earlier_results(stream):

@@ -52,7 +52,7 @@ def test_new_batch_sizes_and_changed_weights_match_eager():
             torch.testing.assert_close(compiled(x), network(x), atol=3e-5, rtol=1e-4)
     torch.testing.assert_close(list(kept), copies)
     summary = costmodel.compile_summary()
-    assert summary["calls"].tolist() == [2, 2, 5] and set(summary["pytorch"]) == {""}
+    assert summary["calls"].tolist() == [2, 7] and set(summary["pytorch"]) == {""}
     assert (summary["ours"] == summary["operations"]).all() and (summary["flops_share"] == 1).all()
 
 
@@ -109,7 +109,7 @@ def test_views_slices_masks_and_what_we_do_not_cover():
 
 @pytest.mark.parametrize(
     ("function", "cause"),
-    [(lambda x: x.add_(1).relu(), "changes its inputs"), (lambda x: functional.dropout(x).relu(), "random numbers")],
+    [(lambda x: x.add_(1)[1:], "changes its inputs"), (lambda x: functional.dropout(x).relu(), "random numbers")],
 )
 def test_side_effects_happen_once_a_call(function, cause):
     results = []

@@ -45,6 +45,8 @@ def test_what_can_be_proved_notes_no_guard():
     batch, tokens = scope.symbols
     assert batch * (tokens + 1) * 384 // (tokens + 1) == 384 * batch
     assert divmod(384, 1152 * tokens) == (0, 384)
+    assert divmod(128 * (tokens - 1), 128 * tokens) == (0, 128 * tokens - 128)
+    assert tokens + np.where(True, batch, 0) == batch + tokens
     assert tokens - 1 < tokens and batch * tokens >= 4 and -(-tokens // 6) > 0
     assert np.minimum(tokens, np.int64(2) * tokens) == tokens
     assert not scope.guards

@@ -9,6 +9,7 @@ from costmodel.graphs.operators import GEMM_KINDS, POINTWISE_KINDS, WINDOW_KINDS
 from costmodel.kernels.lowering.fusion import fuses_whole
 from costmodel.tasks.formula import Formula
 from costmodel.tasks.printer import canonical
+from costmodel.tasks.symbols import hint
 
 MAX_STATEMENTS = 24  # of one fused kernel
 
@@ -47,7 +48,7 @@ def fuse_elementwise(graph: Graph) -> None:
         if has_gemm(producer) or has_gemm(consumer):
             return False
         # A broadcast or a pool would compute the producer's values several times.
-        broadcasts = is_pointwise(producer) and producer.output.size < consumer.output.size
+        broadcasts = is_pointwise(producer) and hint(producer.output.size) < hint(consumer.output.size)
         return not broadcasts and "pool" not in consumer.kinds
 
     _fuse_pairs(graph, suits)
@@ -84,7 +85,7 @@ def _is_worth_fusing(graph: Graph, node: KernelNode) -> bool:
     if len(node.statements) > MAX_STATEMENTS:
         return False
     formula, _ = graph.formula(node)
-    return _is_one_kernel(canonical(formula))
+    return _is_one_kernel(canonical(formula.with_sizes(hint) if graph.scope else formula))
 
 
 @lru_cache(maxsize=4096)

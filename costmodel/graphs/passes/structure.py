@@ -4,11 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
 
-from costmodel.graphs.graph import Graph, KernelNode, LibraryNode, Node
+from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, Node
 from costmodel.graphs.operators import WINDOW_KINDS
 from costmodel.graphs.passes.attention import attention_paths
 from costmodel.graphs.passes.fusion import has_gemm, is_pointwise
 from costmodel.graphs.passes.weights import foldable_batch_norms, parallel_linears
+from costmodel.tasks.symbols import hint
 
 # A node's effort is counted in FLOPs.
 FLOPS_PER_BYTE = 8  # moving a byte takes about as long as these
@@ -30,7 +31,7 @@ def structure(graph: Graph) -> dict[str, float]:
     gemms = list(filter(has_gemm, kernels))
     epilogues, chained = _fusable(graph)
     calls = Counter(map(_call, graph.nodes))
-    weight_bytes = sum(buffer.size_bytes for node in gemms for buffer in node.reads if buffer.static)
+    weight_bytes = _bytes(buffer for node in gemms for buffer in node.reads if buffer.static)
     return {
         "fold_constants": share(node for node in graph.nodes if node.writes and node.writes[0].static),
         "share_subexpressions": share(node for node in graph.nodes if calls[_call(node)] > 1),
@@ -41,14 +42,18 @@ def structure(graph: Graph) -> dict[str, float]:
         "fuse_epilogues": share(epilogues),
         "fuse_elementwise": share(chained - epilogues) + SHARED_FUSION_WEIGHT * share(chained & epilogues),
         "pack_weights": math.sqrt(share_of_bytes(weight_bytes)),
-        "reuse_buffers": share_of_bytes(sum(node.output.size_bytes for node in kernels)),
+        "reuse_buffers": share_of_bytes(_bytes(node.output for node in kernels)),
         "tune": share(gemms),
         "forms": len({(node.kinds, node.output.shape, *(buffer.shape for buffer in node.reads)) for node in kernels}),
     }
 
 
 def _effort(node: Node) -> float:
-    return NODE_FLOPS + node.flops + FLOPS_PER_BYTE * sum(buffer.size_bytes for buffer in (*node.reads, *node.writes))
+    return NODE_FLOPS + node.flops + FLOPS_PER_BYTE * _bytes([*node.reads, *node.writes])
+
+
+def _bytes(buffers: Iterable[Buffer]) -> int:
+    return sum(hint(buffer.size_bytes) for buffer in buffers)
 
 
 def _fusable(graph: Graph) -> tuple[set[KernelNode], set[KernelNode]]:

@@ -13,6 +13,7 @@ from costmodel.kernels.lowering.loops import MAX_UNROLLED_TERMS, Group, stride
 from costmodel.tasks.affine import Affine, Index, volume
 from costmodel.tasks.formula import Bound, Call, Constant, Guard, Load, Position, Reduce, Value
 from costmodel.tasks.functions import REDUCTIONS
+from costmodel.tasks.symbols import is_symbolic
 
 OPERATORS = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"}
 COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}  # the function that each reduction applies
@@ -175,7 +176,8 @@ class Body:
         for level, index in enumerate(reduction.indices):
             name = self.variable(index)
             # A small window is compiled in and unrolled, so that its addresses and bounds leave the inner loop.
-            if volume(reduction.indices[level:]) <= MAX_UNROLLED_TERMS and not reduction.body.depth:
+            terms = volume(reduction.indices[level:])
+            if not is_symbolic(terms) and terms <= MAX_UNROLLED_TERMS and not reduction.body.depth:
                 loops.append(f"UNROLL for (offset {name} = 0; {name} < {index.extent}; {name}++)")
             else:
                 loops.append(f"for (offset {name} = 0; {name} < {self.frame.size(index.extent)}; {name}++)")
