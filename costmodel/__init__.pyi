@@ -8,11 +8,13 @@ from .errors import DeviceError as DeviceError
 from .errors import ModelError as ModelError
 from .errors import TaskError as TaskError
 from .errors import TuningError as TuningError
+from .graphs.exporting import export_network as export_network
 from .graphs.modules import extract_tasks as extract_tasks
 from .integrations.torch_compile import compile_summary as compile_summary
 from .kernels.parameters import InOut as InOut
 from .kernels.parameters import Output as Output
 from .latency.prediction import predict_latency as predict_latency
+from .latency.profiling import profile as profile
 from .models.feature_meanings import feature_meaning as feature_meaning
 from .models.inspection import Record as Record
 from .models.inspection import plan_features as plan_features

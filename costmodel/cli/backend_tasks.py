@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from collectors.device import Target
 from costmodel.backends.registry import backend_of
 from costmodel.graphs.compiling import TasksListed, listing_tasks
+from costmodel.graphs.modules import as_tuple
 from costmodel.integrations.torch_compile import backend
 from costmodel.tasks.errors import TaskError
 from costmodel.tasks.operators import Operator
@@ -31,19 +32,12 @@ def backend_tasks(
     if not isinstance(module, torch.nn.Module):
         raise TaskError(f"an nn.Module is needed, not a {type(module).__name__}")
     device = backend_of(target.device).array_device(target)
-    dtypes = [getattr(torch, name) for name in ([dtype] if dtype else backend_of(target.device).dtypes)]
-
-    def converted(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_floating_point() and tensor.dtype not in dtypes:
-            return tensor.to(device, dtypes[0])
-        return tensor.to(device)
-
     torch.compiler.reset()  # a graph that is already compiled would not reach the backend
     try:
         with listing_tasks() as tasks, torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", f".*{TasksListed.__name__}")
-            arguments = tree_map_only(torch.Tensor, converted, inputs if isinstance(inputs, tuple) else (inputs,))
-            torch.compile(module.eval()._apply(converted), backend=backend, options=options)(*arguments)
+            arguments = moved(module, inputs, target, dtype)
+            torch.compile(module.eval(), backend=backend, options=options)(*arguments)
     except Exception as error:
         raise TaskError(f"{type(module).__name__} does not run on {device}: {str(error).strip()[:500]}") from error
     finally:
@@ -51,3 +45,17 @@ def backend_tasks(
     if not tasks:
         raise TaskError(f"torch.compile leaves all of {type(module).__name__} to PyTorch on {device}")
     return tasks
+
+
+def moved(module: torch.nn.Module, inputs: Any, target: Target, dtype: str | None) -> tuple[Any, ...]:
+    """Moves the module to the target in place, and returns its inputs there."""
+    device = backend_of(target.device).array_device(target)
+    dtypes = [getattr(torch, name) for name in ([dtype] if dtype else backend_of(target.device).dtypes)]
+
+    def converted(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_floating_point() and tensor.dtype not in dtypes:
+            return tensor.to(device, dtypes[0])
+        return tensor.to(device)
+
+    module._apply(converted)
+    return tree_map_only(torch.Tensor, converted, as_tuple(inputs))

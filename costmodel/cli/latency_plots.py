@@ -1,4 +1,4 @@
-"""The plots of `costmodel latency`."""
+"""The plots of `costmodel latency` and `costmodel profile`."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ MAX_DEVICES_AT_USUAL_HEIGHT = 12
 def plot_layers(layers: pd.DataFrame, title: str, path: Path) -> None:
     """A line for each layer of a network, coloured by where its prediction comes from."""
     figure, axes = new_figure(title, "layer, in the order run", "predicted (µs)")
-    width_points = min(20, max(0.5, 300 / len(layers)))
+    width_points = _line_points(layers)
     for number, (source, rows) in enumerate(layers.groupby("source")):
         label = SOURCE_LABELS[str(source)]
         axes.vlines(rows.index, 0, rows["predicted_us"], f"C{number}", linewidth=width_points, label=label)
@@ -29,6 +29,20 @@ def plot_layers(layers: pd.DataFrame, title: str, path: Path) -> None:
     for handle in axes.legend().get_lines():
         handle.set_linewidth(4)
     figure.savefig(path)
+
+
+def plot_profile(layers: pd.DataFrame, title: str, path: Path) -> None:
+    """A line for each layer's measured time, with a mark at its predicted one."""
+    figure, axes = new_figure(title, "layer, in the order run", "µs")
+    axes.vlines(layers.index, 0, layers["measured_us"], "C0", linewidth=_line_points(layers), label="measured")
+    axes.scatter(layers.index, layers["predicted_us"], s=8, color="C1", zorder=3, label="predicted")
+    axes.set_ylim(bottom=0)
+    axes.legend().get_lines()[0].set_linewidth(4)
+    figure.savefig(path)
+
+
+def _line_points(layers: pd.DataFrame) -> float:
+    return min(20, max(0.5, 300 / len(layers)))
 
 
 def plot_devices(layers: pd.DataFrame, title: str, path: Path) -> None:

@@ -30,9 +30,10 @@ COMMANDS = {
     "adapt": "Measure this machine for a minute, adapt the shipped model, and keep it if it is better",
     "tune": "Search for a task's fastest kernel",
     "latency": "Predict the latency of a module, a Hugging Face model or a task, and compare devices",
+    "profile": "Compile a PyTorch module, and measure each of its kernels beside the predictions",
     "devices": "List the GPUs that latencies can be predicted for",
     "passes": "Measure a PyTorch module under sequences of graph passes, for the selector to learn from",
-    "export": "Write a tuned kernel's source and a launcher that run without costmodel",
+    "export": "Write a tuned kernel, or a whole network, in a form that runs without costmodel",
     "doctor": "Check that this machine can build, check and time kernels, and print the fix where it cannot",
 }
 MODULE_NAMES = {"import": "importing"}  # where the command's own name is a keyword of Python

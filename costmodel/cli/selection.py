@@ -21,15 +21,19 @@ ListedTask = tuple[Task, str | None]
 
 
 def selected_tasks(
-    options: Options, compiled_for: Target | None = None, task_named: Callable[[str], Task] = names.task
+    options: Options,
+    compiled_for: Target | None = None,
+    task_named: Callable[[str], Task] = names.task,
+    freezing: bool = False,
 ) -> list[ListedTask]:
     """Each task, with the network that it was listed under.
 
     A `module=` gives its layers, or with `compiled_for` the fused kernels that torch.compile runs on that device.
+    With `freezing`, they are those of that option, whatever the module's file says.
     """
-    dtype = names.dtype_name(options.text("dtype")) if options.given("dtype") else None
+    dtype = selected_dtype(options)
     selected = []
-    for task, network in _listed(options, dtype, compiled_for, task_named):
+    for task, network in _listed(options, dtype, compiled_for, task_named, freezing):
         if task.is_operator and not task.dtype:
             task = task.with_dtype(dtype)
         selected.append((task, network))
@@ -41,8 +45,12 @@ def selected_tasks(
     return selected
 
 
+def selected_dtype(options: Options) -> str | None:
+    return names.dtype_name(options.text("dtype")) if options.given("dtype") else None
+
+
 def _listed(
-    options: Options, dtype: str | None, compiled_for: Target | None, task_named: Callable[[str], Task]
+    options: Options, dtype: str | None, compiled_for: Target | None, task_named: Callable[[str], Task], freezing: bool
 ) -> Iterator[ListedTask]:
     if options.given("task"):
         yield from ((task_named(str(name)), None) for name in options.items("task"))
@@ -57,7 +65,7 @@ def _listed(
         raise UserError("batch= applies only to network=")
     if options.given("module"):
         path = options.path("module")
-        yield from ((task, path.stem.lower()) for task in _module_tasks(path, dtype, compiled_for))
+        yield from ((task, path.stem.lower()) for task in _module_tasks(path, dtype, compiled_for, freezing))
     if options.given("tasks"):
         for listed in read_task_list(options.path("tasks")):
             try:
@@ -68,7 +76,9 @@ def _listed(
         yield from ((task, None) for task in _custom_tasks(options.path("kernel")))
 
 
-def _module_tasks(path: Path, dtype: str | None, compiled_for: Target | None) -> Iterable[Operator]:
+def _module_tasks(
+    path: Path, dtype: str | None, compiled_for: Target | None, freezing: bool = False
+) -> Iterable[Operator]:
     """Each task as often as it runs."""
     # Imported here, since they load torch.
     from costmodel.cli.backend_tasks import backend_tasks
@@ -76,9 +86,12 @@ def _module_tasks(path: Path, dtype: str | None, compiled_for: Target | None) ->
 
     if compiled_for is None:
         return extract_tasks(*user_module(path)).elements()
-    found = _module_file(path)
+    found = module_file(path)
+    compile_options = dict(found.get("COMPILE_OPTIONS") or {})
+    if freezing:
+        compile_options["freezing"] = True
     try:
-        return backend_tasks(found["MODULE"], found["INPUTS"], compiled_for, dtype, found.get("COMPILE_OPTIONS"))
+        return backend_tasks(found["MODULE"], found["INPUTS"], compiled_for, dtype, compile_options)
     except TaskError as error:
         layers = extract_tasks(*user_module(path))  # afresh, since the module has been moved
         warnings.warn(f"{error}; so its plain layers are tuned, which torch.compile will not run", stacklevel=1)
@@ -86,11 +99,11 @@ def _module_tasks(path: Path, dtype: str | None, compiled_for: Target | None) ->
 
 
 def user_module(path: Path) -> tuple[Any, Any]:
-    found = _module_file(path)
+    found = module_file(path)
     return found["MODULE"], found["INPUTS"]
 
 
-def _module_file(path: Path) -> dict[str, Any]:
+def module_file(path: Path) -> dict[str, Any]:
     found = _run("module", path)
     if not {"MODULE", "INPUTS"} <= found.keys():
         raise UserError(f"{path} must set MODULE to an nn.Module, and INPUTS to a tuple of example inputs")

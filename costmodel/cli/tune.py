@@ -30,8 +30,11 @@ def run(options: Options) -> None:
     print(f"Wrote result.json, the kernel's source and search.png in {options.own_output()}{each}")
 
 
-def tune_and_save(options: Options) -> list[Path]:
-    """Tunes the selected tasks, prints their times, and returns the folder of each one's result."""
+def tune_and_save(options: Options, freezing: bool = False) -> list[Path]:
+    """Tunes the selected tasks, prints their times, and returns the folder of each one's result.
+
+    `freezing` is as in `selected_tasks`.
+    """
     dataset = options.dataset() if options.given("dataset") else None
     out = options.own_output()
     require_no_users_source(out)
@@ -42,7 +45,7 @@ def tune_and_save(options: Options) -> list[Path]:
         open_runner(options.device(options.text("device")), options.settings(), dataset) as runner,
         progress_bars() as progress,
     ):
-        counts = Counter(task_on(runner, task) for task in _listed(options, runner))
+        counts = Counter(task_on(runner, task) for task in _listed(options, runner, freezing))
         for number, result in enumerate(_results(options, counts, runner, progress)):
             folder = out if len(counts) == 1 else out / _folder_name(result, number, counts)
             result.save(folder)
@@ -60,12 +63,12 @@ def tune_and_save(options: Options) -> list[Path]:
     return folders
 
 
-def _listed(options: Options, runner: Runner) -> list[Task]:
+def _listed(options: Options, runner: Runner, freezing: bool) -> list[Task]:
     if options.given("dataset"):  # a replay may name a task that another tool recorded
         return [task for task, _ in selected_tasks(options, task_named=partial(named_task, runner))]
     # Records have a module's layers. On a live device, what counts is the kernels that torch.compile will run.
     compiled_for = runner.collector.target if isinstance(runner, LiveRunner) else None
-    return [task for task, _ in selected_tasks(options, compiled_for)]
+    return [task for task, _ in selected_tasks(options, compiled_for, freezing=freezing)]
 
 
 def _folder_name(result: TuneResult, number: int, tasks: Collection[Task]) -> str:

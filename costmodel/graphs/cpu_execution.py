@@ -69,7 +69,7 @@ class CpuExecution:
         self._lock = threading.Lock()
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        return self._at_hints(arguments)
+        return self.at_hints(arguments)
 
     def at(self, point: Point) -> "ShapedExecution":
         with self._lock:
@@ -95,7 +95,7 @@ class CpuExecution:
         return self._stretches(joined=False)
 
     @cached_property
-    def _at_hints(self) -> "ShapedExecution":
+    def at_hints(self) -> "ShapedExecution":
         return self.at(self.built.graph.hints)
 
     def _stretches(self, joined: bool) -> list[Stretch]:
@@ -124,7 +124,7 @@ class LoadedTable:
         self.entries = np.zeros(len(table.places), np.int64)
         for key, place in table.places.items():
             if isinstance(key, Binary):
-                self.entries[place] = ctypes.cast(_entry(key.path, key.entry), ctypes.c_void_p).value
+                self.entries[place] = ctypes.cast(_entry(key.path, key.entry), ctypes.c_void_p).value or 0
         places = table.tensor_places()
         graph = execution.built.graph
         self.argument_positions = [position for buffer, position in execution.positions.items() if buffer in places]

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch._C._dynamo.guards import GlobalStateGuard
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from costmodel.graphs.compiling import CompiledGraph, CompileSettings, compile_trace, require_agreement, translated
+from costmodel.graphs.compiling import CompiledGraph, compile_trace, require_agreement, translated
 from costmodel.graphs.cpu_execution import CpuExecution
 from costmodel.graphs.execution import Execution
+from costmodel.graphs.options import BackendOptions
 from costmodel.graphs.output_forms import require_same_form
 from costmodel.graphs.passes.selector import selected_passes
 from costmodel.graphs.recorder import CHANGES_INPUTS, Untraceable, is_dense, is_plain
@@ -23,21 +23,12 @@ from costmodel.graphs.side_effects import EffectLog
 from costmodel.graphs.symbolic_shapes import SymbolicCall, SymbolicShapes
 from costmodel.graphs.tracing import Trace, main_device, trace
 from costmodel.graphs.updates import changed_inputs, shares_memory
-from costmodel.graphs.weight_watch import Freezing, frozen_weights
+from costmodel.graphs.weight_watch import frozen_weights
 from costmodel.tasks.symbols import Point
 
 Run = Callable[[Sequence[Any]], Any]  # of a graph's arguments
 
 log = logging.getLogger("costmodel")
-
-
-@dataclass(frozen=True, kw_only=True)
-class BackendOptions:
-    settings: CompileSettings
-    sequences: Path | None = None
-    cuda_graphs: bool = True
-    freezing: Freezing = "auto"
-    strict: bool = False
 
 
 @dataclass(frozen=True)

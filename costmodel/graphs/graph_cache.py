@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from costmodel.graphs.call_keys import CallKeys, transform_obstacle
-from costmodel.graphs.first_call import BackendOptions, Compilation, FirstCall, Run, run_in_pytorch
+from costmodel.graphs.first_call import Compilation, FirstCall, Run, run_in_pytorch
+from costmodel.graphs.options import BackendOptions
 from costmodel.graphs.recorder import Untraceable
 from costmodel.graphs.reports import CompileReport, complain, publish
 from costmodel.graphs.streams import is_capturing
@@ -35,13 +36,13 @@ class Entry(NamedTuple):
 
 
 class GraphCache:
-    """`weights` are the positions of the graph's parameters and buffers."""
+    """Of the graph's example arguments, only the types are used."""
 
-    def __init__(self, module: torch.fx.GraphModule, weights: frozenset[int], options: BackendOptions) -> None:
+    def __init__(self, module: torch.fx.GraphModule, examples: Sequence[Any], options: BackendOptions) -> None:
         self._module = module
-        self._weights = weights
+        self._weights = _weight_positions(module, examples)
         self._options = options
-        self._keys = CallKeys(module, weights)
+        self._keys = CallKeys(module, self._weights)
         self._shapes = SymbolicShapes(module)
         self._number = next(_graph_numbers)
         self._lock = threading.RLock()
@@ -51,7 +52,7 @@ class GraphCache:
         self._waiting: Counter[Hashable] = Counter()  # the calls of keys that have not been compiled
 
     def call(self, *arguments: Any) -> Any:
-        key = self._keys.obstacle or transform_obstacle(arguments) or self._keys.key(arguments)
+        key = self._key(arguments)
         entry = self._entries.get(key)
         if entry is None:
             if _is_being_captured(arguments):
@@ -65,6 +66,13 @@ class GraphCache:
             complain(entry.report, strict=True)
         entry.report.calls += 1
         return entry.run(arguments)
+
+    def entry(self, arguments: Sequence[Any]) -> Entry | None:
+        """What has served a call with these arguments."""
+        return self._entries.get(self._key(arguments))
+
+    def _key(self, arguments: Sequence[Any]) -> Hashable:
+        return self._keys.obstacle or transform_obstacle(arguments) or self._keys.key(arguments)
 
     def _entry_without_compiling(self, key: Hashable, arguments: Sequence[Any]) -> Entry | None:
         if isinstance(key, str):
@@ -143,6 +151,16 @@ class GraphCache:
                 sizes = self._shapes.numbers.get(position, tensor.shape) if symbolic else tensor.shape
                 shown.append(str(list(sizes)[: tensor.ndim]))
         return " ".join(shown)
+
+
+def _weight_positions(module: torch.fx.GraphModule, examples: Sequence[Any]) -> frozenset[int]:
+    """Of the parameters and buffers. Mistaking an input for a weight, or the reverse, costs only time."""
+    weights = set()
+    for position, (node, example) in enumerate(zip(module.graph.find_nodes(op="placeholder"), examples, strict=True)):
+        is_buffer = isinstance(example, torch.Tensor) and "_buffers_" in node.name
+        if is_buffer or isinstance(example, torch.nn.Parameter):
+            weights.add(position)
+    return frozenset(weights)
 
 
 def _is_being_captured(arguments: Sequence[Any]) -> bool:

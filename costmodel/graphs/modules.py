@@ -1,7 +1,8 @@
 """Any `nn.Module`'s graph and tasks, through torch.export."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -46,24 +47,36 @@ def module_graph(module: torch.nn.Module, inputs: Any, keywords: Mapping[str, An
     return translated(traced, Counter(places).most_common(1)[0][0] if places else torch.device("cpu"), "cuda")
 
 
+@contextmanager
+def evaluating(module: torch.nn.Module) -> Iterator[None]:
+    """Inside it the module is in eval mode, and no gradients are taken. Afterwards it is as it was."""
+    if not isinstance(module, torch.nn.Module):
+        raise TaskError(f"an nn.Module is needed, not a {type(module).__name__}")
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+def as_tuple(inputs: Any) -> tuple[Any, ...]:
+    return inputs if isinstance(inputs, tuple) else (inputs,)
+
+
 def module_trace(
     module: torch.nn.Module, inputs: Any, keywords: Mapping[str, Any] | None = None
 ) -> tuple[Trace, Sequence[Any]]:
     """Of inference, whichever mode the module is in; and the arguments that the graph takes."""
-    if not isinstance(module, torch.nn.Module):
-        raise TaskError(f"an nn.Module is needed, not a {type(module).__name__}")
-    given, modes = (
-        inputs if isinstance(inputs, tuple) else (inputs,),
-        {part: part.training for part in module.modules()},
-    )
-    try:
-        with torch.no_grad():
-            exported = torch.export.export(module.eval(), given, dict(keywords or {}))
-    except Exception as error:
-        raise TaskError(f"torch.export cannot export {type(module).__name__}: {str(error).strip()[:500]}") from error
-    finally:
-        for part, training in modes.items():
-            part.training = training
+    with evaluating(module):
+        given = as_tuple(inputs)
+        try:
+            exported = torch.export.export(module, given, dict(keywords or {}))
+        except Exception as error:
+            cause = str(error).strip()[:500]
+            raise TaskError(f"torch.export cannot export {type(module).__name__}: {cause}") from error
     held, own = {**exported.state_dict, **exported.constants}, iter(tree_leaves((given, dict(keywords or {}))))
     specifications = exported.graph_signature.input_specs
     arguments = [held[spec.target].detach() if spec.target else next(own) for spec in specifications]

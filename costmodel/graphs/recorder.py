@@ -97,6 +97,8 @@ class Recorder(TorchDispatchMode):
             # In inference mode, composite operations arrive whole.
             if (result := function.decompose(*arguments, **keywords)) is not NotImplemented:
                 return result
+        if function is aten._assert_tensor_metadata.default:  # it reads no value, and so holds at each call
+            return function(*arguments, **keywords)
         if function is aten._local_scalar_dense.default and self.view(arguments[0]).buffer in self._known_scalars:
             return self._known_scalars[self.view(arguments[0]).buffer]
         with self.refusing():
@@ -289,15 +291,14 @@ def _is_dense(geometry: Geometry, order: Sequence[int]) -> bool:
 
 def _gemm_flops(function: Any, arguments: Any, keywords: Any, result: Any) -> int:
     """The FLOPs of a GEMM, convolution or attention, and 0 for any other call."""
-    count = flop_registry.get(function.overloadpacket)
     is_attention = "scaled_dot_product" in function.__name__
-    if not count and not is_attention:
+    if function.overloadpacket not in flop_registry and not is_attention:
         return 0
     arguments, keywords, result = tree_map_only(torch.Tensor, _hinted_shape, (arguments, keywords, result))
     if is_attention:
         queries, keys = arguments[:2]
         return 4 * math.prod(queries) * keys[-2]  # two GEMMs, with a multiplication and an addition for each term
-    return int(count(*arguments, **keywords, out_val=result))
+    return int(flop_registry[function.overloadpacket](*arguments, **keywords, out_val=result))
 
 
 def _hinted_shape(tensor: torch.Tensor) -> torch.Size:

@@ -46,7 +46,7 @@ class CompileReport:
         self.ours = sum(len(node.origins) for node in kernels) + sum(node.operations for node in routines)
         self.operations = self.ours + len(library)
         if flops := sum(node.flops for node in graph.call_nodes):
-            self.flops_share = sum(node.flops for node in (*kernels, *routines)) / flops
+            self.flops_share = (sum(node.flops for node in kernels) + sum(node.flops for node in routines)) / flops
         else:
             self.flops_share = self.ours / max(1, self.operations)
         weights = [graph.inputs[position] for position in graph.weights.positions]

@@ -1,6 +1,7 @@
 """The sizes that Dynamo lets vary in a graph, and fake tensors with which one trace covers all their values."""
 
 import math
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -16,12 +17,12 @@ from costmodel.tasks.symbols import Point, Scope, maximum, minimum
 
 MIN_SYMBOLIC_SIZE = 2  # PyTorch gives the sizes 0 and 1 graphs of their own
 
-FUNCTIONS: dict[type, Callable[..., Any]] = {
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
     sympy.Add: lambda *terms: sum(terms),
     sympy.Mul: lambda *factors: math.prod(factors),
-    FloorDiv: lambda a, b: a // b,
-    Mod: lambda a, b: a % b,
-    PythonMod: lambda a, b: a % b,
+    FloorDiv: operator.floordiv,
+    Mod: operator.mod,
+    PythonMod: operator.mod,
     Max: maximum,
     Min: minimum,
 }

@@ -90,7 +90,7 @@ def _new_values(inputs: Sequence[Any], changed: Collection[int], outputs: Sequen
         if not is_written:
             continue
         views = (output for output in outputs if isinstance(output, torch.Tensor) and output is not tensor)
-        if any(torch._C._is_alias_of(tensor, view) for view in views):
+        if any(torch._C._is_alias_of(tensor, view) for view in views):  # type: ignore[attr-defined]
             raise Untraceable(f"{CHANGES_INPUTS}, and returns a view of one")
         values[position] = _unwrapped(tensor)
     return values
@@ -163,9 +163,12 @@ class _Interpreter(torch.fx.Interpreter):
 
 def _module_path(node: torch.fx.Node) -> str:
     """As `named_modules` gives it. Dynamo spells it as the source of a value, such as `L['self'].layers[0]`."""
-    *_, (path, _) = [("", None), *node.meta.get("nn_module_stack", {}).values()]
-    _, *names = re.findall(r"\w+", re.sub(r"^getattr\(|^[LG]\[", "", path)) if "[" in path else ["", path]
-    return ".".join(name for name in names if name != "_modules")
+    modules = list(node.meta.get("nn_module_stack", {}).values())
+    path = modules[-1][0] if modules else ""
+    if "[" not in path:
+        return path
+    below_root = re.sub(r"^.*cell_contents|^.*?\]", "", path, count=1)  # the root is in a closure, or is a variable
+    return ".".join(name for name in re.findall(r"\w+", below_root) if name != "_modules")
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The predicted latency of our own kernels, as the torch.compile backend would run them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,7 +59,7 @@ def module_table(
     passes.apply(graph, selected_passes(graph))
     found = kernel_tasks(graph, dtype or catalog.default_dtype(device))
     tasks = {node: catalog.on_device(task, device) for node, (task, _) in found.items()}
-    estimates = {task: _task_estimate(task, device, model) for task in set(tasks.values())}
+    estimates = {task: task_estimate(task, device, model) for task in set(tasks.values())}
     touched_bytes = sum(sum(task.tensor_bytes) for task in tasks.values())
     call_us = {
         source: float(np.interp(touched_bytes, (0, EVICTING_BYTES), us))
@@ -74,8 +74,8 @@ def module_table(
             estimate = estimates[tasks[node]].after(call_us["model"])
         else:
             task_name = None
-            estimate = _library_estimate(node, device).after(call_us["roofline"])
-        rows.append(Row(node.label, task_name, *estimate, module="", shapes=_shapes(node)))
+            estimate = library_estimate(node, device).after(call_us["roofline"])
+        rows.append(Row(node.label, task_name, *estimate, module=node.module, shapes=node_shapes(node)))
     if "overhead" in call_us:
         us = call_us["overhead"]
         rows.append(Row("torch.compile's checks", None, "overhead", us, *uncalibrated_interval(us), "host", 0, "", ""))
@@ -84,12 +84,15 @@ def module_table(
 
 def task_table(task: Operator, device: Device, model: ModelLike | None) -> pd.DataFrame:
     """One row, for the task's predicted best schedule."""
-    estimate = _task_estimate(catalog.on_device(task, device), device, model)
+    estimate = task_estimate(catalog.on_device(task, device), device, model)
     return pd.DataFrame([Row(task.name.partition("-")[0], task.name, *estimate, module="", shapes="")])
 
 
-def _task_estimate(task: Operator, device: Device, model: ModelLike | None) -> Estimate:
-    ranking = rank_quickly(task, device, model)
+def task_estimate(
+    task: Operator, device: Device, model: ModelLike | None, schedules: Sequence[Schedule] | None = None
+) -> Estimate:
+    """For the best of the schedules, by default of all."""
+    ranking = rank_quickly(task, device, model, schedules)
     best = ranking.schedules[0]
     predicted_us = float(ranking.predicted_us[0])
     answering = require_latencies(choose_predictor(task, device, model, ranking.schedules).load())
@@ -115,7 +118,7 @@ def _bound(task: Operator, schedule: Schedule, device: Device) -> str:
     return OPERATION_BOUNDS.get(longest.name, "memory")
 
 
-def _library_estimate(node: LibraryNode, device: Device) -> Estimate:
+def library_estimate(node: LibraryNode, device: Device) -> Estimate:
     costs = backend_of(device).host_costs
     written_bytes = sum(buffer.size_bytes for buffer in node.writes)
     read_bytes = sum(math.prod(view.shape) * view.buffer.dtype.itemsize for view in node.views)
@@ -128,6 +131,6 @@ def _library_estimate(node: LibraryNode, device: Device) -> Estimate:
     return Estimate("roofline", us, *uncalibrated_interval(us), bound, us)
 
 
-def _shapes(node: Node) -> str:
+def node_shapes(node: Node) -> str:
     sides = [" ".join(f"[{','.join(map(str, buffer.shape))}]" for buffer in side) for side in (node.reads, node.writes)]
     return " -> ".join(sides)

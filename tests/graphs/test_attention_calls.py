@@ -44,7 +44,7 @@ def compiled_nodes(function, *inputs, names=("match_attention",)):
     traced, arguments = module_trace(Function(function), inputs)
     compiled = compile_trace(traced, CPU, CompileSettings(passes=names, model="analytic", compare=False))
     torch.testing.assert_close(compiled.execution(arguments), [function(*inputs)], atol=1e-5, rtol=1e-4)
-    assert all(node in compiled.execution.routines for node in compiled.graph.nodes if node.label == "fused_attention")
+    assert all(node in compiled.built.routines for node in compiled.graph.nodes if node.label == "fused_attention")
     return compiled.graph.nodes
 
 

@@ -172,7 +172,7 @@ def test_one_warning_says_what_stays_with_pytorch_and_strict_raises():
     assert len(caught) == 1
     strict = compiled(function, strict=True)
     for _ in range(2):
-        with pytest.raises(costmodel.TuningError, match="cummax, sort.*strict"):
+        with pytest.raises(costmodel.TuningError, match=r"cummax, sort.*strict"):
             strict(torch.randn(6))
     with torch.enable_grad(), pytest.raises(costmodel.TuningError, match="gradients are needed"):
         compiled(nn.Linear(4, 4), strict=True)(torch.randn(2, 4))

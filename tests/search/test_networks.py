@@ -95,7 +95,7 @@ def test_the_listed_tasks_are_those_that_the_backend_asks_for(cpu, monkeypatch):
     x = torch.ones(2, 3, 8)
     listed = backend_tasks(module, x, cpu, None)
     asked = Counter()
-    monkeypatch.setattr(NetworkScheduler, "choose", lambda _, counts, timed: asked.update(counts) or 1 / 0)
+    monkeypatch.setattr(NetworkScheduler, "choose", lambda _, counts, *settings: asked.update(counts) or 1 / 0)
     with torch.no_grad(), pytest.warns(UserWarning, match="ZeroDivisionError"):
         torch.compile(module, backend="costmodel")(x)
     assert Counter(listed) == asked and len(asked) > 4
@@ -123,8 +123,8 @@ def test_a_modules_file_may_give_the_backends_options(cpu, tmp_path):
 
 
 def test_a_module_that_the_backend_refuses_gives_its_layers_with_a_warning(cpu, tmp_path):
-    in_place = "MODULE = nn.Sequential(nn.ReLU(inplace=True), MODULE[0])"
-    (tmp_path / "net.py").write_text(MODULE_FILE + in_place)
+    noisy = "MODULE = MODULE[0]; MODULE.register_forward_hook(lambda _, x, y: y + torch.rand(()))"
+    (tmp_path / "net.py").write_text(MODULE_FILE + noisy)
     with pytest.warns(UserWarning, match="its plain layers are tuned"):
         assert [task.name for task in _module_tasks(tmp_path / "net.py", None, cpu)] == ["linear-6x40x24"]
 
