@@ -1,9 +1,11 @@
 """The tasks that `task=`, `expression=`, `network=`, `module=`, `tasks=` and `kernel=` ask for."""
 
-import runpy
+import itertools
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from collectors.device import Target
@@ -18,6 +20,8 @@ from costmodel.tasks.operators import Operator, Task
 from costmodel.tasks.tables import read_task_list
 
 ListedTask = tuple[Task, str | None]
+
+_run_numbers = itertools.count()
 
 
 def selected_tasks(
@@ -114,7 +118,12 @@ def _run(option: str, path: Path) -> dict[str, Any]:
     """Runs the user's own file, as Python would."""
     if not path.is_file() or path.suffix != ".py":
         raise UserError(f"{option}= takes a Python file, and {path} is not one")
-    return runpy.run_path(str(path))
+    # Dynamo finds a function's globals by importing its module, so each run stays in `sys.modules` under its own name.
+    module = ModuleType(f"costmodel_user_file_{next(_run_numbers)}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return vars(module)
 
 
 def _custom_tasks(path: Path) -> list[CustomTask]:
