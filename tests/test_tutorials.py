@@ -63,6 +63,7 @@ def test_your_own_architecture_on_the_leaderboard():
 
 
 def test_a_pretrained_network_predicted_compiled_and_shipped():
+    """The tutorial itself compares the compiled and the exported network with eager PyTorch."""
     sys.path.insert(0, str(Path.cwd()))  # as in an interactive session
     smaller = {"AutoModel.from_pretrained(NAME)": "AutoModel.from_pretrained(NAME, num_hidden_layers=1)"}
     smaller |= {"seconds=30": "trials=1", "repeat=50": "repeat=1"}
@@ -72,6 +73,7 @@ def test_a_pretrained_network_predicted_compiled_and_shipped():
     cat, kitten, interest_rates = session["vectors"]
     assert cat @ kitten > cat @ interest_rates
     assert costmodel.compile_summary()["flops_share"].iloc[0] > 0.5
+    assert "bert.encoder.layer.0.output.dense" in set(pd.read_csv("runs/profile/profile.csv")["module"])
     assert (pd.read_csv("runs/latency/devices.csv")["predicted_us"] > 0).sum() == 3
 
 
