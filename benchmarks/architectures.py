@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import pretrained
 import torch
 
 Network = tuple[torch.nn.Module, torch.Tensor]  # with an example of its input
@@ -75,7 +76,7 @@ TRAINING = {
 def build(name: str) -> Network:
     """Batch norms get statistics from one pass, or activations would grow or vanish with depth."""
     torch.manual_seed(0)
-    model, example = {**TEST, **TRAINING}[name]()
+    model, example = {**TEST, **TRAINING, **pretrained.NETWORKS}[name]()
     norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
     with torch.no_grad():
         for norm in norms:
