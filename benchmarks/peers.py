@@ -1,6 +1,6 @@
 """ONNX Runtime and OpenVINO, each with its own converter and its full optimisations, in float32.
 
-    pip install onnxruntime onnxscript openvino && pip uninstall openvino-telemetry
+pip install onnxruntime onnxscript openvino && pip uninstall openvino-telemetry
 """
 
 import tempfile

@@ -38,7 +38,7 @@ def loaded(kind: str, name: str, dtype: torch.dtype = torch.float32) -> Any:
 
 
 def encoder(name: str, tokens: int) -> tuple[torch.nn.Module, torch.Tensor]:
-    return Encoder(loaded("AutoModel", name)), torch.randint(*ORDINARY_TOKENS, (1, tokens))
+    return Encoder(loaded("AutoModel", name)).eval(), torch.randint(*ORDINARY_TOKENS, (1, tokens))
 
 
 def prompt_reader(name: str, tokens: int) -> tuple[torch.nn.Module, torch.Tensor]:

@@ -2,9 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from weakref import WeakValueDictionary
 
 from collectors.builder import Builder, Executable
 from collectors.device import Device
@@ -31,8 +30,6 @@ MAX_SYMBOL_GROWTH = 16
 BISECTIONS = 12
 
 Counts = Mapping[TaskVersions, int]  # how often the network runs each task
-
-_packers: WeakValueDictionary[Hashable, TaskVersions] = WeakValueDictionary()  # by `_frozen_shapes`
 
 
 class VersionBuilder:
@@ -74,10 +71,10 @@ class VersionBuilder:
     def add_other_scales(self, counts: Counts, layouts: Mapping[TaskVersions, Hashable]) -> None:
         for point in self._other_scales(counts):
             lacking = {programs: count for programs, count in counts.items() if _lacks_version(programs, point)}
-            self._add_predicted(lacking, point, {**layouts, **held_layouts(counts)})
+            self._add_predicted(lacking, point, {**layouts, **_held_layouts(counts)})
 
     def add_version(self, programs: TaskVersions, point: Point) -> Version:
-        self._add_predicted({programs: 1}, point, held_layouts([programs]))
+        self._add_predicted({programs: 1}, point, _held_layouts([programs]))
         return programs.versions[-1]
 
     def _add_predicted(self, counts: Counts, point: Point, layouts: Mapping[TaskVersions, Hashable]) -> None:
@@ -131,25 +128,8 @@ def work_of(task: Operator) -> int:
     return terms + sum(volume(statement.indices) for statement in statements)
 
 
-def held_layouts(tasks: Sequence[TaskVersions] | Counts) -> dict[TaskVersions, Hashable]:
-    return {programs: version.layout for programs in tasks for version in programs.versions if version.layout}
-
-
-def note_layouts(tasks: Counts) -> None:
-    for programs in held_layouts(tasks):
-        _packers.setdefault(_frozen_shapes(programs.task), programs)
-
-
-def layouts_in_use(tasks: Counts) -> dict[TaskVersions, Hashable]:
-    """How other graphs have packed weights like these tasks'. They are probably the same weights, and can be shared."""
-    packers = {programs: _packers.get(_frozen_shapes(programs.task)) for programs in tasks}
-    return {programs: held_layouts([packer])[packer] for programs, packer in packers.items() if packer}
-
-
-def _frozen_shapes(task: Operator) -> Hashable:
-    """Of the matrices and filters among its frozen inputs."""
-    shapes = (task.formula.inputs[position][1] for position in sorted(task.frozen))
-    return task.dtype, *(shape for shape in shapes if len(shape) > 1)
+def _held_layouts(tasks: Iterable[TaskVersions]) -> dict[TaskVersions, Hashable]:
+    return {programs: programs.layout for programs in tasks if programs.layout}
 
 
 def built_routines(graph: Graph, device: Device) -> dict[LibraryNode, BuiltRoutine]:

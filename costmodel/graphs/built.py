@@ -50,6 +50,11 @@ class TaskVersions:
     work: int  # a rough measure of its time, in terms of the graph's symbols
     versions: list[Version] = field(default_factory=list)
 
+    @property
+    def layout(self) -> Hashable:
+        """In which its frozen inputs are packed. None if no version packs them."""
+        return next((version.layout for version in self.versions if version.layout), None)
+
     def nearest(self, point: Point) -> Version | None:
         """Of the versions that hold for these sizes, the one that was chosen for the most similar ones."""
         work = max(1, point(self.work))

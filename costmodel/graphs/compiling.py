@@ -16,12 +16,13 @@ from collectors.targets import find_targets
 from costmodel.backends.registry import BACKENDS, backend_of
 from costmodel.graphs import passes
 from costmodel.graphs.attention_calls import use_attention_routine
-from costmodel.graphs.building import VersionBuilder, built_routines, layouts_in_use, note_layouts, work_of
+from costmodel.graphs.building import VersionBuilder, built_routines, work_of
 from costmodel.graphs.built import BuiltGraph, BuiltKernel, TaskVersions, Version
 from costmodel.graphs.comparison import LibraryComparison
 from costmodel.graphs.cpu_execution import CpuExecution
 from costmodel.graphs.execution import Execution
 from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode
+from costmodel.graphs.packed_weights import layouts_in_use, note_layouts
 from costmodel.graphs.passes.selector import selected_passes
 from costmodel.graphs.routines.exactness import truncated_buffers
 from costmodel.graphs.routines.registry import routine_calls
@@ -143,9 +144,9 @@ def compile_trace(
     Handing an operation back changes the fusions and layouts around it, so the graph is then compiled again.
     """
     target = target or target_of(device)
-    runner = InProcessRunner(target, ScratchInputs(target, device).bind)
-    builder = _version_builder(trace.graph, runner, settings)
-    comparison = LibraryComparison(trace, runner)
+    builder = _version_builder(trace.graph, target, device, settings)
+    # PyTorch's calls are repeated on the same weights, so here ours are too.
+    comparison = LibraryComparison(trace, InProcessRunner(target, ScratchInputs(target, device).bind))
     graph = translated(trace, device, target.device.kind)
     names = tuple(selected_passes(graph) if settings.passes is None else settings.passes)
     library: set[LibraryNode] = set()
@@ -156,7 +157,7 @@ def compile_trace(
         if (listed := _listed_tasks.get()) is not None:
             listed += (resized(programs.task, graph.hints) for programs in counts.elements())
             raise TasksListed
-        layouts = layouts_in_use(counts)
+        layouts = layouts_in_use(graph, kernels)
         builder.add(builder.choose(counts, graph.hints, layouts, timed=graph.tunes, searched=True), graph.hints)
         losers: set[LibraryNode] = set()
         if compares:
@@ -169,7 +170,7 @@ def compile_trace(
         # Where only GEMMs are compared, each has now had its turn.
         compares = backend_of(target.device).compares_every_operator
     builder.add_other_scales(counts, layouts)
-    note_layouts(counts)
+    note_layouts(graph, kernels)
     if graph.updated:
         update_in_place(graph, routine_calls(graph, target.device))
         kernels = _unbuilt_kernels(graph, counts)  # it has replaced the nodes that read an updated input
@@ -194,7 +195,9 @@ def _unbuilt_kernels(graph: Graph, known: Iterable[TaskVersions] = ()) -> dict[K
     return kernels
 
 
-def _version_builder(graph: Graph, runner: InProcessRunner, settings: CompileSettings) -> VersionBuilder:
+def _version_builder(graph: Graph, target: Target, device: torch.device, settings: CompileSettings) -> VersionBuilder:
+    weight_bytes = sum(graph.inputs[position].size_bytes for position in graph.weights.positions)
+    runner = InProcessRunner(target, ScratchInputs(target, device, weight_bytes).bind)
     scheduler = NetworkScheduler(runner, settings.model, settings.trials, settings.winograd)
     return VersionBuilder(scheduler, runner.device, graph.scope)
 
@@ -202,8 +205,7 @@ def _version_builder(graph: Graph, runner: InProcessRunner, settings: CompileSet
 def _add_version(
     graph: Graph, target: Target, device: torch.device, settings: CompileSettings, programs: TaskVersions, point: Point
 ) -> Version:
-    runner = InProcessRunner(target, ScratchInputs(target, device).bind)
-    return _version_builder(graph, runner, settings).add_version(programs, point)
+    return _version_builder(graph, target, device, settings).add_version(programs, point)
 
 
 def require_agreement(outputs: Sequence[Any], result: Any) -> None:

@@ -18,7 +18,8 @@ from collectors.program import Source
 from costmodel.graphs.built import BuiltGraph, Version
 from costmodel.graphs.call_table import CallTable
 from costmodel.graphs.graph import Buffer, LibraryNode, Node, View
-from costmodel.graphs.memory import ArenaSlots, host_arena
+from costmodel.graphs.host_memory import host_arena
+from costmodel.graphs.memory import ArenaSlots
 from costmodel.graphs.observing import current_observer
 from costmodel.graphs.outputs import Outputs
 from costmodel.graphs.preparation import Binding, Bindings, Preparation
@@ -127,18 +128,24 @@ class LoadedTable:
                 self.entries[place] = ctypes.cast(_entry(key.path, key.entry), ctypes.c_void_p).value or 0
         places = table.tensor_places()
         graph = execution.built.graph
-        self.argument_positions = [position for buffer, position in execution.positions.items() if buffer in places]
-        self.constants = [tensor for buffer, tensor in graph.constants.items() if buffer in places]
-        given = [buffer for buffer in (*execution.positions, *graph.constants) if buffer in places]
+        positions = {buffer: position for buffer, position in execution.positions.items() if buffer in places}
+        self._weight_places = {positions[b]: places[b] for b in positions if positions[b] in graph.weights.positions}
+        inputs = [buffer for buffer, position in positions.items() if position not in self._weight_places]
+        constants = [buffer for buffer in graph.constants if buffer in places]
+        self.argument_positions = [positions[buffer] for buffer in inputs]
+        self.constants = [graph.constants[buffer] for buffer in constants]
+        given = [*inputs, *constants]
         self.given_places = np.array([places[buffer] for buffer in given], np.int64)
         self._prepared: WeakKeyDictionary[Binding, np.ndarray] = WeakKeyDictionary()
 
     def prepared_addresses(self, binding: Binding) -> np.ndarray:
-        """For each place, the address of its folded or packed tensor, and else 0."""
+        """For each place, the address of its weight or of its folded or packed tensor, and else 0."""
         addresses = self._prepared.get(binding)
         if addresses is None:
             tensors = map(binding.values.get, self.table.places)
             addresses = np.array([0 if tensor is None else tensor.data_ptr() for tensor in tensors], np.int64)
+            for position, place in self._weight_places.items():
+                addresses[place] = binding.addresses[position]
             self._prepared[binding] = addresses
         return addresses
 

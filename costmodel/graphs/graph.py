@@ -216,6 +216,7 @@ class Weights:
     positions: frozenset[int] = frozenset()  # they seldom move, so a CUDA graph reads them in place
     frozen: frozenset[int] = frozenset()  # those of them that are folded and packed in advance
     promised: bool = False  # the user changes the frozen ones only in ways that PyTorch counts
+    addresses: tuple[tuple[int, int], ...] = ()  # each frozen one's position, and where it lay when it was traced
 
 
 @dataclass

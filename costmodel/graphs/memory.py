@@ -1,8 +1,7 @@
 """Places buffers in one arena, so that those never alive together share memory and stay in cache."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -13,8 +12,6 @@ from costmodel.kernels.plan import round_up
 from costmodel.tasks.symbols import Point, hint
 
 ALIGNMENT_BYTES = 1024
-
-_idle_arenas: list[torch.Tensor] = []
 
 
 class ArenaSlots:
@@ -56,22 +53,6 @@ class ArenaSlots:
             return max(0, -spare_bytes), spare_bytes
 
         return min(free, key=misfit, default=len(self._sizes))
-
-
-@contextmanager
-def host_arena(size_bytes: int) -> Iterator[torch.Tensor]:
-    """Lends memory for one call on the CPU. All graphs and shapes share it, but calls that overlap do not."""
-    try:
-        arena = _idle_arenas.pop()
-    except IndexError:
-        arena = None
-    if arena is None or arena.nbytes < size_bytes:
-        del arena  # before its successor is allocated
-        arena = torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
-    try:
-        yield arena
-    finally:
-        _idle_arenas.append(arena)
 
 
 def _needs_storage(node: Node) -> bool:

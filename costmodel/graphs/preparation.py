@@ -3,20 +3,21 @@
 import threading
 import zlib
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from collectors.targets import find_targets
 from costmodel.graphs.built import BuiltGraph, BuiltKernel, Version, packed_keys
 from costmodel.graphs.graph import Buffer, KernelNode, LibraryNode
+from costmodel.graphs.host_memory import Slabs
 from costmodel.graphs.launching import Workspace
 from costmodel.graphs.steps import Values, flat, last_reads, library_step
-from costmodel.graphs.weight_watch import ContentWatch, VersionWatch, WeightWatch
+from costmodel.graphs.weight_watch import ContentWatch, Lifetimes, VersionWatch, WeightWatch
 
 MAX_BINDINGS = 128  # one graph serves every layer of a network that breaks between its layers
 MIN_SHARED_BYTES = 64 << 10
@@ -32,11 +33,8 @@ class Binding:
 
     values: Values
     watch: WeightWatch
-    storages: list[StorageWeakRef]  # of the weights
-
-    @property
-    def expired(self) -> bool:
-        return any(map(StorageWeakRef.expired, self.storages))
+    lifetimes: Lifetimes
+    addresses: Mapping[int, int]  # of the weights, by their positions
 
 
 Bindings = OrderedDict[tuple[int, ...], Binding]  # by the weights' addresses
@@ -57,17 +55,17 @@ class Preparation:
 
     def binding(self, bindings: Bindings, arguments: Sequence[Any]) -> Binding:
         """What is derived from these arguments' weights. It is the same object until they move or change."""
-        weights = [arguments[position] for position in self._weight_positions]
+        weights = list(map(arguments.__getitem__, self._weight_positions))
         addresses = tuple(map(torch.Tensor.data_ptr, weights))
-        watched = [arguments[position] for position in self._watched_positions]
+        watched = list(map(arguments.__getitem__, self._watched_positions))
         binding = bindings.get(addresses)
-        if binding is not None and not binding.watch.has_changed(watched):
+        if binding is not None and not binding.lifetimes.expired and not binding.watch.has_changed(watched):
             return binding
-        for stale in [key for key, other in bindings.items() if key == addresses or other.expired]:
+        for stale in [key for key, other in bindings.items() if key == addresses or other.lifetimes.expired]:
             del bindings[stale]
         watch = self._watch(watched)
-        storages = [StorageWeakRef(weight.untyped_storage()) for weight in weights]
-        binding = bindings[addresses] = Binding(self.prepared(arguments), watch, storages)
+        by_position = dict(zip(self._weight_positions, addresses, strict=True))
+        binding = bindings[addresses] = Binding(self.prepared(arguments), watch, Lifetimes(weights), by_position)
         if len(bindings) > MAX_BINDINGS:
             bindings.popitem(last=False)
         return binding
@@ -95,9 +93,10 @@ class Preparation:
             assert isinstance(node, LibraryNode)
             library_step(built.graph, node, dead)(values)
         prepared = Values()
+        unique = partial(_unique, Slabs())
         for buffer in built.graph.folded & read_at_calls:
             tensor = values[buffer]
-            prepared[buffer] = tensor if tensor.untyped_storage()._cdata in given else _unique(flat(buffer, tensor))
+            prepared[buffer] = tensor if tensor.untyped_storage()._cdata in given else unique(flat(buffer, tensor))
 
         workspace = Workspace(built.target, built.device, [version.packing[1] for _, _, version in self._packings])
         for node, kernel, version in self._packings:
@@ -108,7 +107,7 @@ class Preparation:
                 for parameter in parameters[len(frozen) :]
             ]
             workspace.launcher(program)(*(tensor.data_ptr() for tensor in frozen + packed))
-            prepared.update(zip(packed_keys(node, version), map(_unique, packed), strict=True))
+            prepared.update(zip(packed_keys(node, version), map(unique, packed), strict=True))
         return prepared
 
     def _distinct_packings(self) -> Iterator[tuple[KernelNode, BuiltKernel, Version]]:
@@ -143,14 +142,17 @@ def _frozen_inputs(kernel: BuiltKernel) -> list[Buffer]:
     return [kernel.inputs[position] for position in sorted(kernel.programs.task.frozen)]
 
 
-def _unique(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor of one axis, or one with the same bytes that another graph holds.
+def _unique(slabs: Slabs, tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor of one axis as it is kept: once, however many graphs hold the same bytes.
 
     Dynamo makes several graphs of one network, such as one for the prompt and one for each later token.
     """
     if not tensor.is_cpu or tensor.nbytes < MIN_SHARED_BYTES:
         return tensor
     content = tensor.view(torch.uint8)
+    key = tensor.dtype, tensor.nbytes, zlib.crc32(content.numpy().data)
     with _sharing:
-        first = _shared.setdefault((tensor.dtype, tensor.nbytes, zlib.crc32(content.numpy().data)), tensor)
-    return first if first is tensor or torch.equal(first.view(torch.uint8), content) else tensor
+        kept = _shared.get(key)
+        if kept is None or not torch.equal(kept.view(torch.uint8), content):
+            kept = _shared[key] = slabs.copy(tensor)
+    return kept

@@ -19,12 +19,19 @@ ALIGNMENT_BYTES = 1024
 # less power on constant data, and may then clock higher than it would in use.
 VALUE_RANGE = (0.005, 0.015)
 DISTINCT_VALUES = 4099
+MAX_RING_BYTES = 128 << 20
 
 
 class ScratchInputs:
-    """All programs read from one tensor, which grows to the largest need."""
+    """All programs read from one tensor, which grows to the largest need.
 
-    def __init__(self, target: Target, device: torch.device) -> None:
+    With `weight_bytes`, each call finds its frozen operands at the next place in a ring of that size. So they are as
+    far from the processor as they will be in a network that has so many bytes of weights.
+    """
+
+    def __init__(self, target: Target, device: torch.device, weight_bytes: int = 0) -> None:
+        self._ring_bytes = min(weight_bytes, MAX_RING_BYTES)
+        self._ring_offset = 0
         self._target = target
         self._device = device
         self._values = torch.empty(0)
@@ -33,18 +40,29 @@ class ScratchInputs:
         """Returns a call of the steps that run on every inference. Those that pack frozen inputs are left out."""
         _, (parameters, steps) = split(catalog.parameters(task), program)
         sizes = [_aligned(math.prod(parameter.shape) * parameter.dtype.itemsize) for parameter in parameters]
-        inputs = self._filled(sum(sizes), getattr(torch, str(task.dtype)))
-        addresses = list(itertools.accumulate(sizes[:-1], initial=inputs.data_ptr()))
+        own_count = len(catalog.parameters(task))  # the packed operands follow the task's own parameters
+        is_weight = [parameter.frozen or index >= own_count for index, parameter in enumerate(parameters)]
+        weight_bytes = sum(itertools.compress(sizes, is_weight))
+        inputs = self._filled(sum(sizes) + self._ring_bytes, getattr(torch, str(task.dtype)))
+        # The weights come last, so that the ring follows them.
+        order = sorted(range(len(sizes)), key=is_weight.__getitem__)
+        starts = itertools.accumulate((sizes[index] for index in order[:-1]), initial=inputs.data_ptr())
+        addresses = [address for _, address in sorted(zip(order, starts, strict=True))]
         output_index = next(index for index, parameter in enumerate(parameters) if parameter.written)
-        output = torch.empty(sizes[output_index], dtype=torch.uint8, device=self._device)
+        output = torch.zeros(sizes[output_index], dtype=torch.uint8, device=self._device)
         addresses[output_index] = output.data_ptr()
         launch = Workspace(self._target, self._device, [steps]).launcher(steps)
 
         def call() -> object:
-            launch(*addresses)
+            offset = self._next_offset(weight_bytes)
+            launch(*(address + offset * moves for address, moves in zip(addresses, is_weight, strict=True)))
             return inputs, output  # named here so that they live as long as the call does
 
         return call
+
+    def _next_offset(self, size_bytes: int) -> int:
+        self._ring_offset = self._ring_offset + size_bytes if self._ring_offset + size_bytes <= self._ring_bytes else 0
+        return self._ring_offset
 
     def _filled(self, size_bytes: int, dtype: torch.dtype) -> torch.Tensor:
         if self._values.nbytes < size_bytes or self._values.dtype != dtype:

@@ -5,13 +5,13 @@ the user promises to make no such write, a frozen weight's checksum is taken at 
 """
 
 import math
+import weakref
 from collections.abc import Collection, Sequence
 from itertools import compress
 from operator import attrgetter
 from typing import Any, Literal, Protocol
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from collectors.device import Device
 from costmodel.backends.cpu.checksum import Checksum
@@ -27,8 +27,12 @@ def frozen_weights(arguments: Sequence[Any], positions: Collection[int], freezin
     """Decides which of the weights at these positions are frozen. True is the user's promise, and freezes all."""
     if freezing == "auto":
         frozen = frozenset(position for position in positions if _is_worth_watching(arguments[position]))
-        return Weights(frozenset(positions), frozen)
-    return Weights(frozenset(positions), frozenset(positions if freezing else ()), promised=True)
+    else:
+        frozen = frozenset(positions if freezing else ())
+    addresses = tuple(
+        (position, arguments[position].data_ptr()) for position in frozen if is_plain(arguments[position])
+    )
+    return Weights(frozenset(positions), frozen, promised=freezing != "auto", addresses=addresses)
 
 
 def _is_worth_watching(weight: torch.Tensor) -> bool:
@@ -41,6 +45,18 @@ def _is_worth_watching(weight: torch.Tensor) -> bool:
         return False
     has_window = math.prod(weight.shape[2:]) > 1
     return has_window or _span_bytes(weight) <= MAX_SMALL_WEIGHT_BYTES
+
+
+class Lifetimes:
+    """Notices that a weight's memory has been freed, after which a new tensor may take its address."""
+
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        self._freed: list[object] = []
+        self._storages = [weakref.ref(weight.untyped_storage(), self._freed.append) for weight in weights]
+
+    @property
+    def expired(self) -> bool:
+        return bool(self._freed)
 
 
 class WeightWatch(Protocol):
@@ -63,13 +79,11 @@ class VersionWatch:
     """Notices the writes that PyTorch counts, on any device."""
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        self._storages = [StorageWeakRef(weight.untyped_storage()) for weight in weights]
         self._counted = [not weight.is_inference() for weight in weights]
         self._first_versions = self._versions(weights)
 
     def has_changed(self, weights: Sequence[torch.Tensor]) -> bool:
-        # A new tensor may have taken the address of one that was freed.
-        return any(map(StorageWeakRef.expired, self._storages)) or self._versions(weights) != self._first_versions
+        return self._versions(weights) != self._first_versions
 
     def _versions(self, weights: Sequence[torch.Tensor]) -> list[int]:
         return list(map(attrgetter("_version"), compress(weights, self._counted)))

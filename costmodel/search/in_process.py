@@ -13,7 +13,10 @@ from costmodel.programs import catalog
 from costmodel.search.strategies.interface import Latencies
 from costmodel.tasks.operators import Task
 
-ROUNDS = 2  # the first also warms the caches, so the better of the two counts
+ROUNDS = 2  # the first also warms the caches, so the best of all counts
+# Quick programs are timed more often, since their timings vary more.
+FURTHER_US = 60_000
+MAX_FURTHER_ROUNDS = 8
 
 Binder = Callable[[Task, Executable], Call]  # gives a built program buffers to run on
 
@@ -48,6 +51,10 @@ class InProcessRunner:
             if isinstance(program, Executable)
         }
         runs_us = time_in_turns(samplers, ROUNDS)
+        round_us = sum(map(min, runs_us.values()))
+        further_rounds = min(MAX_FURTHER_ROUNDS, int(FURTHER_US / max(round_us, 1)))
+        for index, further in time_in_turns(samplers, further_rounds).items():
+            runs_us[index] += further
         return [
             Measurement(status=Status.OK, runs_us=(min(runs_us[index]),)) if isinstance(result, Executable) else result
             for index, result in enumerate(built)

@@ -23,6 +23,8 @@ from costmodel.tasks.operators import Operator
 MIN_SHARE_FOR_A_BINARY = 0.01  # to save less, a task makes do with a binary that is built anyway
 MIN_SHARE_FOR_TIMING = 0.005
 TIMED_SCHEDULES = 8  # of a task
+METHOD_KNOBS = ("tile", "swap", "column_threads")  # with the family, they decide how a kernel uses memory
+MAX_RIVAL_SLOWDOWN = 1.5  # as predicted
 
 Counts = Mapping[Operator, int]  # how often the network runs each task
 Layouts = Mapping[Operator, Hashable]  # as `catalog.packed_layout` gives them
@@ -129,7 +131,7 @@ class NetworkScheduler:
         if not timed:
             return
         rivals = {
-            task: list(dict.fromkeys([self._chosen[task], *rankings[task].schedules[: TIMED_SCHEDULES - 1]]))
+            task: self._rivals(task, rankings[task])
             for task in counts
             if times_us[task] >= MIN_SHARE_FOR_TIMING * total_us
         }
@@ -138,6 +140,15 @@ class NetworkScheduler:
         self._runner.build([*self._chosen.items(), *pairs])
         for task, schedules in rivals.items():
             self._take(task, self._fastest(task, schedules))
+
+    def _rivals(self, task: Operator, ranking: Ranking) -> list[Schedule]:
+        """The model's first few, and the best of each other method, since it errs most between methods."""
+        near_count = int((ranking.predicted_us <= MAX_RIVAL_SLOWDOWN * ranking.predicted_us[0]).sum())
+        best_of_method: dict[Hashable, Schedule] = {}
+        for schedule in ranking.schedules[:near_count]:
+            best_of_method.setdefault((schedule.family, *map(schedule.get, METHOD_KNOBS)), schedule)
+        first = ranking.schedules[: TIMED_SCHEDULES - 1]
+        return list(dict.fromkeys([self._chosen[task], *first, *best_of_method.values()]))
 
     def _cheapest_to_build(self, task: Operator, ranking: Ranking, slack_us: float) -> Schedule:
         """The best schedule within the slack that needs no new binary, or else the best of all."""

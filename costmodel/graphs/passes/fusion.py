@@ -38,7 +38,20 @@ def fused(producer: KernelNode, consumer: KernelNode) -> KernelNode:
 
 def fuse_epilogues(graph: Graph) -> None:
     """Moves elementwise work into the GEMM before it."""
-    _fuse_pairs(graph, lambda producer, consumer: has_gemm(producer) and is_pointwise(consumer))
+
+    def is_epilogue(producer: KernelNode, consumer: KernelNode) -> bool:
+        return has_gemm(producer) and is_pointwise(consumer)
+
+    _fuse_pairs(graph, is_epilogue)
+    # A written-out activation reads the GEMM several times, so its parts must be joined first.
+    products = {node.output for node in graph.kernels if has_gemm(node)}
+
+    def is_activation(producer: KernelNode, consumer: KernelNode) -> bool:
+        is_chain = is_pointwise(producer) and is_pointwise(consumer) and producer.output.size == consumer.output.size
+        return is_chain and not products.isdisjoint(producer.reads)
+
+    _fuse_pairs(graph, is_activation)
+    _fuse_pairs(graph, is_epilogue)
 
 
 def fuse_elementwise(graph: Graph) -> None:

@@ -22,6 +22,7 @@ FORMAT_KEY = b"costmodel.passes_version"
 
 # Costs and gains are shares of the latency.
 COST_PER_COMPILE_SECOND = 0.01
+SERVING_COST_PER_COMPILE_SECOND = 0.0005  # a network whose weights are promised not to change will run for long
 MIN_GAIN_OF_A_DROP = 0.001
 MIN_GAIN_OF_A_MOVE = 0.02  # higher, since the weights of the many pairs add up to more noise
 # The ridge penalties, chosen by leaving out one training network at a time.
@@ -55,9 +56,9 @@ class PassSelector:
         gram = features.T @ features + np.diag(np.where(is_pass, PASS_PENALTY, ORDER_PENALTY))
         return cls(_bounded_solve(gram, features.T @ log_latency), np.linalg.solve(gram, features.T @ compile_time))
 
-    def choose(self, shares: Structure) -> tuple[str, ...]:
+    def choose(self, shares: Structure, cost_per_second: float = COST_PER_COMPILE_SECOND) -> tuple[str, ...]:
         """From the fixed order of the passes that have something to do, drops or moves one while that pays."""
-        weights = self.latency_weights + COST_PER_COMPILE_SECOND * _compile_scale(shares) * self.compile_weights
+        weights = self.latency_weights + cost_per_second * _compile_scale(shares) * self.compile_weights
 
         def cost(names: Sequence[str]) -> float:
             return float(_features(shares, names) @ weights)
@@ -72,7 +73,9 @@ class PassSelector:
 
 def selected_passes(graph: Graph, records: Path | None = None) -> tuple[str, ...]:
     """The passes for a graph, as learned from a folder of records. The default is the shipped one."""
-    return _selector(records or shipped("datasets") / "_passes").choose(structure(graph))
+    serves = graph.weights.promised and graph.weights.frozen
+    cost_per_second = SERVING_COST_PER_COMPILE_SECOND if serves else COST_PER_COMPILE_SECOND
+    return _selector(records or shipped("datasets") / "_passes").choose(structure(graph), cost_per_second)
 
 
 def read_sequences(folder: Path) -> pd.DataFrame:
