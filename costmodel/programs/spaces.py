@@ -8,7 +8,7 @@ from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.schedule import Schedule
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=16)  # enough for the stages of one task. A GEMM's space takes about a megabyte
 def stage_space(stage: Stage, device: Device) -> tuple[Schedule, ...]:
     """Every schedule that computes the stage in one kernel.
 
