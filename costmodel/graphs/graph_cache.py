@@ -13,6 +13,7 @@ import torch
 
 from costmodel.graphs.call_keys import CallKeys, transform_obstacle
 from costmodel.graphs.first_call import Compilation, FirstCall, Run, run_in_pytorch
+from costmodel.graphs.host_memory import release_freed_memory
 from costmodel.graphs.options import BackendOptions
 from costmodel.graphs.recorder import Untraceable
 from costmodel.graphs.reports import CompileReport, complain, publish
@@ -116,6 +117,7 @@ class GraphCache:
         except Exception as error:
             failed = True
             report.pytorch = f"all: {first_line(error)}"
+        release_freed_memory()
         report.compile_s = time.perf_counter() - start
         self._attempts += 1
         self._remember(key, entry)

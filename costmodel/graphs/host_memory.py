@@ -1,5 +1,6 @@
 """Memory in huge pages for what a CPU graph streams through, since each new small page stalls the prefetcher."""
 
+import ctypes
 import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -53,3 +54,9 @@ def host_arena(size_bytes: int) -> Iterator[torch.Tensor]:
         yield arena
     finally:
         _idle_arenas.append(arena)
+
+
+def release_freed_memory() -> None:
+    """Compiling runs the network in PyTorch, and glibc would keep the memory that this used for good."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
