@@ -52,7 +52,7 @@ EAGER_FAILS = "eager fails"
 DYNAMO_DIFFERS = "Dynamo differs"  # also with backend="eager"
 
 Change = Callable[[torch.Tensor], torch.Tensor]  # gives new values for a tensor's memory
-Check = Callable[[Case, random.Random], dict[str, Any]]
+Check = Callable[[Case, random.Random, bool | None], dict[str, Any]]
 
 
 def unchanged(values: torch.Tensor) -> torch.Tensor:
@@ -90,6 +90,28 @@ CALLS: dict[str, tuple[Change, Change]] = {
     "changed weights": (others, unchanged),
     "all changed": (others, others),
 }
+
+
+# With --dynamic, further calls give each size above 1 another value, which may depend on whether it leads the input.
+RESIZINGS: dict[str, Callable[[int, bool], int]] = {
+    "larger": lambda size, _: 3 * size + 1,
+    "a larger batch": lambda size, leads: size + 17 if leads else size,
+    "larger rows": lambda size, leads: size if leads else size + 3,
+    "smaller": lambda size, _: max(2, size - 1),
+}
+
+
+def resized(inputs: Any, resizing: Callable[[int, bool], int]) -> Any:
+    """Each tensor with its values repeated or cut to the new sizes."""
+    leading = next((tensor.shape[0] for tensor in tensors_of(inputs) if tensor.ndim), None)
+
+    def tensor_resized(tensor: torch.Tensor) -> torch.Tensor:
+        for axis, size in enumerate(tensor.shape):
+            if size > 1 and tensor.layout == torch.strided:
+                tensor = tensor.index_select(axis, torch.arange(resizing(size, size == leading)) % size)
+        return tensor
+
+    return tree_map_only(torch.Tensor, tensor_resized, inputs)
 
 
 def tensors_of(tree: Any) -> list[torch.Tensor]:
@@ -172,10 +194,12 @@ def compare(case: Case, seed: int, **compile_arguments: Any) -> tuple[str, str, 
     our_state = copied(case.state)
     eager_state = copied(case.state)
     compared = 0
-    for call_seed, (call, (weight_change, input_change)) in enumerate(CALLS.items(), seed):
+    calls = CALLS | dict.fromkeys(RESIZINGS if compile_arguments.get("dynamic") else (), (unchanged, others))
+    for call_seed, (call, (weight_change, input_change)) in enumerate(calls.items(), seed):
         for state in (our_state, eager_state):
             overwritten(state, weight_change, call_seed)
-        inputs = overwritten(copied(case.inputs), input_change, call_seed)
+        given = resized(case.inputs, RESIZINGS[call]) if call in RESIZINGS else case.inputs
+        inputs = overwritten(copied(given), input_change, call_seed)
         state_before = copied(eager_state)
         try:
             expected = observed(case.function, eager_state, copied(inputs))
@@ -200,32 +224,33 @@ def compare(case: Case, seed: int, **compile_arguments: Any) -> tuple[str, str, 
     return SAME, "", compared
 
 
-def checked(case: Case, rng: random.Random) -> dict[str, Any]:
+def checked(case: Case, rng: random.Random, dynamic: bool | None) -> dict[str, Any]:
     """A row of the results."""
     seed = rng.randrange(1 << 30)
     options = OPTIONS | {"freezing": rng.choice(["auto", "auto", False])}
     with warnings.catch_warnings(record=True) as fallbacks:
         warnings.filterwarnings("always", "costmodel leaves")
-        outcome, detail, calls = compare(case, seed, backend="costmodel", options=options)
+        outcome, detail, calls = compare(case, seed, backend="costmodel", options=options, dynamic=dynamic)
     graphs = costmodel.compile_summary(clear=True)
     if outcome == SAME and fallbacks:
         outcome = FALLS_BACK
         detail = str(fallbacks[0].message)
-    if outcome == DIFFERS and compare(case, seed, backend="eager")[:2] == (outcome, detail):
+    if outcome == DIFFERS and compare(case, seed, backend="eager", dynamic=dynamic)[:2] == (outcome, detail):
         outcome = DYNAMO_DIFFERS
     return {
         "outcome": outcome,
         "detail": detail,
         "calls": calls,
+        "graphs": len(graphs),
         "operations": graphs["operations"].sum(),
         "ours": graphs["ours"].sum(),
         "pytorch": "; ".join(filter(None, graphs["pytorch"].unique())),
     }
 
 
-def checked_without_us(case: Case, rng: random.Random) -> dict[str, Any]:
+def checked_without_us(case: Case, rng: random.Random, dynamic: bool | None) -> dict[str, Any]:
     """For a case that has ended the worker. If it ends this one too, the fault is PyTorch's."""
-    compare(case, rng.randrange(1 << 30), backend="eager")
+    compare(case, rng.randrange(1 << 30), backend="eager", dynamic=dynamic)
     return {"outcome": DIFFERS, "detail": "it crashes or hangs"}
 
 
@@ -236,23 +261,24 @@ def cases_of(name: str, samples: int | None, seed: int) -> list[Case]:
     return list(entries()[name](samples, random.Random(f"{seed} {name}")))
 
 
-def run_case(check: Check, entry: tuple[str, int | None, int], position: int) -> dict[str, Any]:
+def run_case(check: Check, entry: tuple[str, int | None, int], position: int, dynamic: bool | None) -> dict[str, Any]:
     case = cases_of(*entry)[position]
     name, _, seed = entry
     signal.setitimer(signal.ITIMER_VIRTUAL, MAX_CPU_S)  # its signal ends the process
-    return check(case, random.Random(f"{seed} {name} {case.sample} {case.form}"))
+    return check(case, random.Random(f"{seed} {name} {case.sample} {case.form}"), dynamic)
 
 
 class Worker:
     """Runs cases in another process, since extreme values make some of PyTorch's own operators crash or hang."""
 
-    def __init__(self) -> None:
+    def __init__(self, dynamic: bool | None) -> None:
+        self._dynamic = dynamic
         self._start()
 
     def outcome(self, entry: tuple[str, int | None, int], position: int) -> dict[str, Any]:
         for check in (checked, checked_without_us):
             try:
-                return self._pool.submit(run_case, check, entry, position).result()
+                return self._pool.submit(run_case, check, entry, position, self._dynamic).result()
             except BrokenProcessPool:
                 self._start()
         return {"outcome": EAGER_FAILS, "detail": "it crashes or hangs"}
@@ -281,6 +307,7 @@ def main() -> None:
     parser.add_argument("--names", nargs="+", default=[], help="entries to run, such as softmax or nn.Conv2d")
     parser.add_argument("--random", type=int, default=0, help="how many entries to draw besides. With neither, all run")
     parser.add_argument("--samples", type=int, help="how many to draw from each entry; all by default")
+    parser.add_argument("--dynamic", action="store_const", const=True, help="compile for any sizes, and vary them")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs/differential.csv"), help="gets a row for each case")
     options = parser.parse_args()
@@ -289,12 +316,14 @@ def main() -> None:
         parser.error(f"the databases have no entry {min(unknown)!r}")
     drawn = random.Random(options.seed).sample(sorted(known), min(options.random, len(known)))
     names = list(dict.fromkeys([*options.names, *drawn] or known))
+    if options.dynamic:  # these do not check their operands' sizes, so eager PyTorch would write outside them
+        names = [name for name in names if "native_batch_norm" not in name and "_batch_norm_with" not in name]
     options.out.parent.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)  # a forked child cannot use its parent's OpenMP threads
     rows = []
-    with closing(Worker()) as worker, progress_bars() as progress:
+    with closing(Worker(options.dynamic)) as worker, progress_bars() as progress:
         for done, name in enumerate(names):
             progress("Comparing", done, len(names))
             entry = (name, options.samples, options.seed)

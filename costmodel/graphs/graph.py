@@ -90,7 +90,8 @@ class View:
     @property
     def is_whole(self) -> bool:
         """Whether it is its buffer, perhaps with the axes in another order."""
-        return not self.flat and sorted(self.subscripts) == sorted(map(plain, self.indices))
+        is_permutation = not self.flat and sorted(self.subscripts) == sorted(map(plain, self.indices))
+        return is_permutation and self.size == self.buffer.size
 
     def load(self, subscripts: Sequence[Affine]) -> Load:
         """The formula that reads this view at the given subscripts."""

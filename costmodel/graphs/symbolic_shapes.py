@@ -2,11 +2,13 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -62,7 +64,7 @@ class SymbolicCall:
         hints = shapes.values(arguments)
         self.scope = Scope(hints, list(shapes.lowest.values()))
         self._environment = ShapeEnv()
-        self.mode = FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
+        self._mode = FakeTensorMode(shape_env=self._environment, allow_non_fake_inputs=True)
         self._symbols = [
             self._new_symbol(number, hint, lowest)
             for number, (hint, lowest) in enumerate(zip(hints, self.scope.lowest, strict=True))
@@ -84,10 +86,18 @@ class SymbolicCall:
             for position, argument in enumerate(arguments)
         ]
 
+    @contextmanager
+    def faking(self) -> Iterator[None]:
+        """Around the trace. Some operators take symbolic sizes only in their Python form."""
+        with self._mode, enable_python_dispatcher():
+            yield
+
     def size(self, number: Any) -> Any:
-        """One of PyTorch's symbolic ints as one of ours. Anything that is not symbolic stays as it is."""
-        if isinstance(number, torch.SymFloat | torch.SymBool):
-            raise Untraceable("it computes a float or a truth value from a size")
+        """One of PyTorch's symbolic ints as one of ours. A symbolic float or bool is pinned by a guard."""
+        if isinstance(number, torch.SymFloat):
+            return float(number)
+        if isinstance(number, torch.SymBool):
+            return bool(number)
         return self._size(number.node.expr) if isinstance(number, torch.SymInt) else number
 
     def close(self) -> None:
@@ -126,7 +136,7 @@ class SymbolicCall:
             return numbers[0] if expressions else argument
         require_plain_input(argument)
         shape, strides = numbers[: argument.ndim], numbers[argument.ndim :]
-        with self.mode:
+        with self._mode:
             return torch.empty_strided(shape, strides, dtype=argument.dtype, device=argument.device)
 
     def _size(self, expression: Any) -> int:

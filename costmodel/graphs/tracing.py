@@ -58,7 +58,7 @@ def trace(
             with recorder.refusing():
                 recorder.add_input(position, alias, position in weights.frozen, position in known_scalars)
             inputs[position] = torch._to_functional_tensor(alias)
-    with symbolic.mode if symbolic else nullcontext(), recorder:
+    with symbolic.faking() if symbolic else nullcontext(), recorder:
         with _functionalisation():
             functional_result = _Interpreter(module, recorder).run_to_the_end(inputs)
         updated: dict[int, torch.Tensor] = {}

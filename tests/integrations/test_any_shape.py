@@ -123,6 +123,13 @@ def test_a_shape_that_keeps_coming_is_never_locked_out(monkeypatch):
     assert list(zip(summary["calls"], summary["kernels"], strict=True)) == [(1, 1), (3, 0), (2, 1)]
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_output_may_be_the_start_of_a_larger_result(dynamic):
+    run = compiled(lambda x: (x * 2).chunk(2), dynamic=dynamic)
+    for x in torch.randn(2, 64, 300):
+        assert_near(run(x), (x * 2).chunk(2))
+
+
 def decode(cache, length, key, position):
     cache.index_copy_(1, position, key * 2)
     length.add_(1)

@@ -10,6 +10,7 @@ from costmodel.backends.cpu.threads import row_threads
 from costmodel.kernels.lowering.contraction import Access
 from costmodel.kernels.plan import Column, Loop, ceil_div, round_up
 from costmodel.kernels.schedule import Knobs
+from costmodel.tasks.symbols import is_symbolic
 
 MIN_SPAN = 48  # below this, reading a filter row in place costs more in short loops than the copy that it saves
 
@@ -75,7 +76,7 @@ def depth_blocks(k: int, limit: Column, operands: Iterable[Access]) -> tuple[Col
     the runs, unless these are short, or a block would hold two or more.
     """
     run = min((operand.run for operand in operands if operand.in_memory), default=0)
-    span = np.where((run >= MIN_SPAN) & (limit < 2 * run), run, k)
+    span = k if is_symbolic(k) else np.where((run >= MIN_SPAN) & (limit < 2 * run), run, k)
     kc = np.minimum(balanced(span, limit, LINE_VALUES), span)
     return kc, span
 

@@ -33,6 +33,7 @@ from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import Column, Loop, Operation, Plan, Storage, ceil_div, overlapped, round_up
 from costmodel.kernels.schedule import Knobs, Schedule
 from costmodel.kernels.work import instructions
+from costmodel.tasks.symbols import is_symbolic
 
 # The choices of (mc, nc, kc). An instruction set that is narrower than the CPU's best gets fewer.
 BLOCK_SIZES = ((192, 1536), (48, 96, 192, 384), (128, 256, 512, 1024))
@@ -237,7 +238,7 @@ def _blocking(stage: Stage, knobs: Knobs) -> Blocking:
     # for the next block of K, or to be transposed; otherwise those of one strip do.
     copies = copies_values(kc + nc + np.where(swap, mc, 0))
     panels = np.where(prepacked, 0, nc * kc)
-    block = np.where((swap > 0) | (kc < k), mc, mr) * (nc + LINE_VALUES)
+    block = np.where((swap > 0) | (is_symbolic(k) or kc < k), mc, mr) * (nc + LINE_VALUES)
     packing = np.where(prepacked, packing_values(stage, kc, nc, nr), 0)
     return Blocking(
         m=a_rows,
