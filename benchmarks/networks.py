@@ -1,4 +1,4 @@
-"""Whole networks: our backend beside eager PyTorch and Inductor, and the pass selector beside fixed sequences.
+"""Whole networks: our backend beside ONNX Runtime, OpenVINO, Inductor and eager PyTorch.
 
 Each contender compiles in a process of its own with empty caches. The processes are then timed in turns.
 """
@@ -17,7 +17,10 @@ from statistics import geometric_mean, median
 from typing import Any
 
 import architectures
+import pretrained
 import torch
+from peers import PEERS
+from torch.utils._pytree import tree_leaves
 
 OURS = "selected"
 COMPILERS = {
@@ -31,10 +34,12 @@ COMPILERS = {
     "all": {"backend": "costmodel", "options": {"freezing": True, "passes": "all"}},
     "none": {"backend": "costmodel", "options": {"freezing": True, "passes": "none"}},
 }
-CONTENDERS = ("eager", "graphed", *COMPILERS)  # graphed is eager PyTorch, captured in a CUDA graph
-CPU_CONTENDERS = ("eager", "inductor", "all", "none")
+# graphed is eager PyTorch, captured in a CUDA graph. exported is our shared library, without torch.compile's guards.
+CONTENDERS = ("eager", "graphed", "exported", *PEERS, *COMPILERS)
+CPU_CONTENDERS = ("eager", "inductor", *PEERS, "default", "exported")
+RIVALS = ("inductor", *PEERS)
 GPU_CONTENDERS = ("eager", "graphed", "inductor")
-CPU_SEQUENCES = 5
+TOLERANCE = 2e-3  # of the largest output, for a contender that runs outside PyTorch
 WARM_UP_CALLS = 3  # after the first. A backend captures its CUDA graph in these
 TURN_S = 0.15
 SETTLE_S = 0.05  # for the last contender's threads to stop spinning
@@ -51,6 +56,12 @@ def build(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
 def contender_call(contender: str, model: torch.nn.Module, example: torch.Tensor) -> Callable[[], Any]:
     if contender == "eager":
         return partial(model, example)
+    if contender == "exported" or contender in PEERS:
+        run = PEERS[contender](model, example) if contender in PEERS else exported_run(model, example)
+        expected = tree_leaves(model(example))[0]
+        got = torch.from_numpy(tree_leaves(run(example))[0])
+        torch.testing.assert_close(got, expected, rtol=0, atol=TOLERANCE * float(expected.abs().max()))
+        return partial(run, example)
     if contender != "graphed":
         return partial(torch.compile(model, **COMPILERS[contender]), example)
     model(example)
@@ -58,6 +69,13 @@ def contender_call(contender: str, model: torch.nn.Module, example: torch.Tensor
     with torch.cuda.graph(graph):
         model(example)
     return graph.replay
+
+
+def exported_run(model: torch.nn.Module, example: torch.Tensor) -> Callable[[torch.Tensor], Any]:
+    import costmodel
+
+    folder = costmodel.export_network(model, example, Path(os.environ["COSTMODEL_CACHE"], "exported"))
+    return runpy.run_path(str(folder / "loader.py"))["network"]
 
 
 def serve(connection: Connection, name: str, contender: str, built: tuple, options: argparse.Namespace) -> None:
@@ -164,7 +182,11 @@ def summarise(rows: list[dict[str, Any]], options: argparse.Namespace) -> None:
     table.to_csv(options.out / "networks.csv")
     others = [contender for contender in options.contenders if f"{contender} ms" in table]
     ratios = {f"over {other}": table[f"{other} ms"] / table[f"{OURS} ms"] for other in others}
-    plot_speed_ups(pd.DataFrame(ratios), "The selected passes", options.out / "networks.png")
+    plotted = {label: values for label, values in ratios.items() if label.removeprefix("over ") in ("eager", *RIVALS)}
+    plot_speed_ups(pd.DataFrame(plotted or ratios), "torch.compile with costmodel", options.out / "networks.png")
+    if rivals := [f"{rival} ms" for rival in RIVALS if rival in others]:
+        for ours in (contender for contender in (OURS, "default", "exported") if f"{contender} ms" in table):
+            ratios[f"{ours} over the fastest rival"] = table[rivals].min(axis=1) / table[f"{ours} ms"]
     for other in others:
         ratios[f"best turns, {other}"] = table[f"{other} best ms"] / table[f"{OURS} best ms"]
         if other in COMPILERS and not options.at_once:
@@ -178,18 +200,16 @@ def summarise(rows: list[dict[str, Any]], options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--networks", nargs="+", default=list(architectures.TEST), help="names, or files as module=")
+    parser.add_argument("--networks", nargs="+", default=list(pretrained.NETWORKS), help="names, or files as module=")
     parser.add_argument("--device", default="cpu", help="or cuda, which runs in float16")
     parser.add_argument("--contenders", nargs="+", choices=[name for name in CONTENDERS if name != OURS])
     parser.add_argument("--at-once", action="store_true", help="compile all together, so that none is timed alone")
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--sequences", type=int, help=f"the selected one among them; {CPU_SEQUENCES} on a CPU")
+    parser.add_argument("--sequences", type=int, default=0, help="of passes, to compare the selected one with")
     parser.add_argument("--out", type=Path, default=Path("runs/networks"))
     options = parser.parse_args()
     on_cpu = options.device == "cpu"
     options.contenders = options.contenders or (CPU_CONTENDERS if on_cpu else GPU_CONTENDERS)
-    if options.sequences is None:
-        options.sequences = CPU_SEQUENCES if on_cpu else 0
     options.threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a forked child cannot use its parent's OpenMP threads
     try:

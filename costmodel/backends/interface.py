@@ -56,6 +56,7 @@ class Backend(Protocol):
     gemm_tiers: tuple[tuple[str, ...], ...]  # the first tier of families that can run a GEMM gives its space
     row_family: str  # sweeps rows that have reductions
     nest_family: str  # runs any loop nest
+    other_sweep_families: tuple[str, ...] = ()  # for loop nests of special forms
     space_rules: tuple[Rule, ...]  # for the constrained space of a GEMM
     shipped_models: str  # their folder in datasets/models
     # The models in that folder that answer by default. The first that has seen a task's families and dtype does.

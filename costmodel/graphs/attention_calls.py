@@ -9,6 +9,7 @@ import torch
 from costmodel.graphs.graph import Buffer, Graph, KernelNode, LibraryNode, Node, View, axes_of
 from costmodel.graphs.routines.attention import DTYPES, MASK_DTYPES, fused_attention
 from costmodel.tasks.affine import Affine, Index, plain, row_major
+from costmodel.tasks.symbols import are_equal
 
 PYTORCHS_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 REPEATED_RANK = 5  # Hugging Face copies shared key heads as [batches, key heads, repeats, keys, depth]
@@ -43,7 +44,7 @@ def routine_takes(q: View, k: View, v: View, mask: View | None) -> bool:
         return False
     if mask and mask.buffer.dtype not in MASK_DTYPES:
         return False
-    same_heads = q.shape[0] == k.shape[0] and k.shape[:-1] == v.shape[:-1]
+    same_heads = are_equal(q.shape[:1], k.shape[:1]) and are_equal(k.shape[:-1], v.shape[:-1])
     return same_heads and q.buffer.dtype in DTYPES and q.buffer.dtype == k.buffer.dtype == v.buffer.dtype
 
 

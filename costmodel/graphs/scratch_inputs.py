@@ -9,6 +9,7 @@ import torch
 from collectors.builder import Executable
 from collectors.device import Target
 from costmodel.backends.timing import Call
+from costmodel.graphs.host_memory import huge_pages
 from costmodel.graphs.launching import Workspace
 from costmodel.kernels.frozen_steps import split
 from costmodel.programs import catalog
@@ -49,7 +50,7 @@ class ScratchInputs:
         starts = itertools.accumulate((sizes[index] for index in order[:-1]), initial=inputs.data_ptr())
         addresses = [address for _, address in sorted(zip(order, starts, strict=True))]
         output_index = next(index for index, parameter in enumerate(parameters) if parameter.written)
-        output = torch.zeros(sizes[output_index], dtype=torch.uint8, device=self._device)
+        output = self._memory(sizes[output_index]).zero_()
         addresses[output_index] = output.data_ptr()
         launch = Workspace(self._target, self._device, [steps]).launcher(steps)
 
@@ -69,8 +70,15 @@ class ScratchInputs:
             # NumPy draws them, so that the user's PyTorch generator is left alone.
             block = torch.from_numpy(np.random.default_rng(0).uniform(*VALUE_RANGE, DISTINCT_VALUES))
             repeats = math.ceil(size_bytes / dtype.itemsize / DISTINCT_VALUES)
-            self._values = block.to(self._device, dtype).repeat(repeats)
+            self._values = self._memory(repeats * DISTINCT_VALUES * dtype.itemsize).view(dtype)
+            self._values.view(repeats, DISTINCT_VALUES).copy_(block.to(self._device, dtype))
         return self._values
+
+    def _memory(self, size_bytes: int) -> torch.Tensor:
+        """Of the kind that the network will run in."""
+        if self._device.type == "cpu":
+            return huge_pages(size_bytes)
+        return torch.empty(size_bytes, dtype=torch.uint8, device=self._device)
 
 
 def _aligned(size_bytes: int) -> int:

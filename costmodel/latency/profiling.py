@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import pandas as pd
@@ -21,6 +21,8 @@ from costmodel.latency.compiled import library_estimate, node_shapes, task_estim
 from costmodel.models.registry import ModelLike
 from costmodel.search.arguments import whole_number
 from costmodel.tasks.errors import TaskError
+
+WARM_UP_S = 0.3  # for the caches, the clocks, and the placing of threads on cores
 
 
 def profile(
@@ -51,9 +53,12 @@ def profile(
     backend_options = checked_options({**(options or {}), "cuda_graphs": False})
     compiled = CompiledModule(module, backend_options)
     with evaluating(module):
-        for _ in range(2):  # the first call is PyTorch's, and the second warms ours up
-            compiled(*as_tuple(inputs), **(keywords or {}))
-        entries = [call.entry for call in compiled.calls if call.entry]
+        call = partial(compiled, *as_tuple(inputs), **(keywords or {}))
+        call()
+        warm_at = time.perf_counter() + WARM_UP_S
+        while time.perf_counter() < warm_at:
+            call()
+        entries = [graph_call.entry for graph_call in compiled.calls if graph_call.entry]
         graphs = [entry.compilation.compiled.built for entry in entries if entry.compilation and entry.report.kernels]
         if not graphs:
             causes = "; ".join(dict.fromkeys(entry.report.pytorch for entry in entries)) or "Dynamo finds no graph"
@@ -62,7 +67,7 @@ def profile(
         with observing(stopwatch.timing):
             for _ in range(calls):
                 stopwatch.calls.append([])
-                compiled(*as_tuple(inputs), **(keywords or {}))
+                call()
     return _table(stopwatch, backend_options.settings.model)
 
 

@@ -35,5 +35,6 @@ def _sweep_space(stage: Stage, device: Device) -> list[Schedule]:
     backend = backend_of(device)
     schedules = FAMILIES[backend.row_family].space(stage, device)
     if stage.nests_well or not schedules:
-        return schedules + FAMILIES[backend.nest_family].space(stage, device)
+        for name in (backend.nest_family, *backend.other_sweep_families):
+            schedules += FAMILIES[name].space(stage, device)
     return schedules

@@ -267,6 +267,11 @@ def minimum(*sizes: int) -> int:
     return reduce(_smaller, sizes)
 
 
+def are_equal(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether two shapes are equal. Unlike `==`, it notes a guard where that is so but cannot be proved."""
+    return len(a) == len(b) and all(x <= y <= x for x, y in zip(a, b, strict=True))
+
+
 def scope_of(sizes: Iterable[Any]) -> Scope | None:
     return next((size.scope for size in sizes if isinstance(size, Size)), None)
 

@@ -130,6 +130,21 @@ def test_an_output_may_be_the_start_of_a_larger_result(dynamic):
         assert_near(run(x), (x * 2).chunk(2))
 
 
+def test_attention_reads_a_cache_that_grows():
+    def step(q, keys, values):
+        keys, values = (torch.cat([cache, q[:, :2]], 2) for cache in (keys, values))
+        return functional.scaled_dot_product_attention(q, keys, values, enable_gqa=True), keys, values
+
+    run = compiled(step, dynamic=None)
+    caches = [torch.randn(1, 2, 3, 16) for _ in range(2)]
+    for q in torch.randn(20, 1, 4, 1, 16):
+        results = run(q, *caches)
+        assert_near(results, step(q, *caches))
+        caches = results[1:]
+    summary = costmodel.compile_summary()
+    assert summary["calls"].tolist() == [1, 19] and set(summary["pytorch"]) == {""}
+
+
 def decode(cache, length, key, position):
     cache.index_copy_(1, position, key * 2)
     length.add_(1)

@@ -36,11 +36,13 @@ RAGGED = [
 PINNED = {
     "mma": ("conv2d-b1-14x14x64-o64-f3s1", "float16", 1, "dadaa799c51fcc86"),
     "wgmma": ("linear-256x256x256", "float16", 1, "d4c0144fe47d7cbf"),
-    "outer": ("linear-256x256x256", "float32", 2, "6503ced0fe861683"),
-    "dot": ("conv2d-b1-14x14x64-o64-f3s1", "float32", 2, "137705afbecbbd03"),
-    "winograd": ("conv2d-b1-14x14x64-o64-f3s1", "float32", 1, "79a1a88fe5532dba"),
-    "rows": ("softmax-64x64", "float32", 1, "32beb36a1207bf5e"),
-    "nest": ("maxpool-b1-14x14x64-f3s2", "float32", 1, "83328bc72396af1e"),
+    "outer": ("linear-256x256x256", "float32", 2, "2f06f7c2313b8aa8"),
+    "dot": ("conv2d-b1-14x14x64-o64-f3s1", "float32", 2, "faa1a432533a4f96"),
+    "winograd": ("conv2d-b1-14x14x64-o64-f3s1", "float32", 1, "90b7b6c02dc8208e"),
+    "rows": ("softmax-64x64", "float32", 1, "37978710d2ef7eec"),
+    "nest": ("maxpool-b1-14x14x64-f3s2", "float32", 1, "2f08302d1481baa7"),
+    "gemv": ("linear-1x256x256", "float32", 1, "b20e79844e5123fd"),
+    "window": ("depthwise-b1-14x14x64-f3s1", "float32", 1, "ccd4f2d31554d3d5"),
 }
 
 

@@ -15,6 +15,7 @@ from costmodel.backends.cpu.nest import CpuNest
 from costmodel.backends.cpu.outer import Outer
 from costmodel.backends.cpu.rows import CpuRows
 from costmodel.backends.cpu.rules import RULES
+from costmodel.backends.cpu.window import Window
 from costmodel.backends.cpu.winograd import Winograd
 from costmodel.backends.interface import Backend, Caller, HostCosts, ReplaySizing, TaskSizing
 from costmodel.backends.timing import HostTimer, Timer
@@ -31,10 +32,11 @@ class CpuBackend(Backend):
     language = "c"
     source_suffix = "c"
     dtypes = ("float32", "bfloat16")
-    families = (Outer(), Dot(), Gemv(), Winograd(), CpuRows(), CpuNest())
+    families = (Outer(), Dot(), Gemv(), Winograd(), CpuRows(), CpuNest(), Window())
     gemm_tiers = (("outer", "dot", "gemv", "winograd"),)
     row_family = "rows"
     nest_family = "nest"
+    other_sweep_families = ("window",)
     space_rules = RULES
     shipped_models = "cpu"
     default_models = ("transformer",)

@@ -17,6 +17,7 @@ from costmodel.tasks.formula import Bound, Guard, Load, Value, rewritten, walk
 from costmodel.tasks.functions import REDUCTIONS
 
 MAX_REUSED_VALUES = 2  # `Kept` in cuda/rows.cuh has room for so many
+TILE_SIGNATURE = "void tile(const Frame* f, count outer, offset top, offset bottom, offset begin, offset end)"
 
 
 class FastPath(NamedTuple):
@@ -59,8 +60,8 @@ def _tile_function(frame: Frame, nest: Nest, width: int) -> str:
     body.decode(nest.outer, "outer")
     with body.block(f"EACH_ROW({body.variable(nest.row)})"):
         fast_path = _interior_path(body, nest) if frame.dialect.splits_loops else None
-        _vector_loop(body, "end", lambda: body.store(nest.place, nest.value), fast_path)
-    return body.function("void tile(const Frame* f, count outer, offset top, offset bottom, offset begin, offset end)")
+        vector_loop(body, "end", lambda: body.store(nest.place, nest.value), fast_path)
+    return body.function(TILE_SIGNATURE)
 
 
 def _interior_path(body: Body, nest: Nest) -> FastPath | None:
@@ -132,7 +133,7 @@ def _write_pass(body: Body, row_pass: RowPass, place: Load, memory: _PassMemory)
         body.store(place, row_pass.value)
 
     if row_pass.kind is None:
-        _vector_loop(body, body.frame.size(row_pass.column.extent), store_vector)
+        vector_loop(body, body.frame.size(row_pass.column.extent), store_vector)
         return
 
     identity = literal(REDUCTIONS[row_pass.kind].identity)
@@ -142,7 +143,7 @@ def _write_pass(body: Body, row_pass: RowPass, place: Load, memory: _PassMemory)
         prepare_vector()
         body.accumulate(accumulator, f"only(mask, u, {body.value(row_pass.value)}, {identity})")
 
-    _vector_loop(body, body.frame.size(row_pass.column.extent), reduce_vector)
+    vector_loop(body, body.frame.size(row_pass.column.extent), reduce_vector)
     total = body.total(accumulator)
     body.add(f"TOTAL({total}, {COMBINE[row_pass.kind]}_);")
     body.known[Load(row_pass.name, ())] = f"{total}[0]"
@@ -166,7 +167,7 @@ def _unguarded_parts(value: Value, leaves: Collection[Value]) -> list[Value]:
     return list(walk(value, enter=lambda part: part not in leaves and not isinstance(part, Guard)))
 
 
-def _vector_loop(body: Body, end: str, write: Callable[[], None], fast_path: FastPath | None = None) -> None:
+def vector_loop(body: Body, end: str, write: Callable[[], None], fast_path: FastPath | None = None) -> None:
     """A loop over the vectors up to `end`. In C the whole vectors get a copy of their own, which needs no masks."""
     column = body.variable(body.along)
     ragged_mask = f"first({end} - {column}, U)"

@@ -9,6 +9,7 @@ from costmodel.kernels.lowering.long_sums import is_long_for_gemm
 from costmodel.kernels.lowering.loops import Group
 from costmodel.kernels.lowering.nest import Nest, nests_of
 from costmodel.kernels.lowering.row_wise import RowWise, match_row_wise
+from costmodel.kernels.lowering.sliding import Sliding, match_sliding
 from costmodel.tasks.affine import plain, volume
 from costmodel.tasks.dtypes import DTYPES
 from costmodel.tasks.formula import Load, Reduce, Shape, Value, walk
@@ -60,6 +61,10 @@ class Stage:
     @cached_property
     def row_wise(self) -> RowWise | None:
         return match_row_wise(*self._parts)
+
+    @cached_property
+    def sliding(self) -> Sliding | None:
+        return match_sliding(*self._parts)
 
     @cached_property
     def nests(self) -> tuple[Nest, ...]:
