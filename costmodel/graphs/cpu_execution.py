@@ -18,7 +18,7 @@ from collectors.program import Source
 from costmodel.graphs.built import BuiltGraph, Version
 from costmodel.graphs.call_table import CallTable
 from costmodel.graphs.graph import Buffer, LibraryNode, Node, View
-from costmodel.graphs.host_memory import host_arena
+from costmodel.graphs.host_memory import HostArena
 from costmodel.graphs.memory import ArenaSlots
 from costmodel.graphs.observing import current_observer
 from costmodel.graphs.outputs import Outputs
@@ -167,7 +167,7 @@ class ShapedExecution:
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         execution = self.execution
-        with torch.no_grad(), torch._C._DisableAutocast(), host_arena(self.layout.arena_bytes) as arena:
+        with HostArena(self.layout.arena_bytes) as arena:
             call = Call(self, arguments, execution.binding(arguments), arena)
             if observer := current_observer():
                 for stretch in execution.single_nodes:
@@ -213,7 +213,8 @@ class Call(Values):
 
     def run(self, stretch: Stretch) -> None:
         if stretch.library:
-            stretch.library(self)
+            with torch.no_grad(), torch._C._DisableAutocast():
+                stretch.library(self)
             self._note_addresses(stretch.nodes[0].writes)
             return
         for buffer in stretch.allocated:
@@ -242,9 +243,8 @@ class Call(Values):
         """After a routine has found a fault, so that the error is PyTorch's own."""
         assert isinstance(node, LibraryNode)
         graph = self._shaped.execution.built.graph
-        result = library_call(graph, node)(self)[0]
-        with torch.inference_mode():  # the arena may have been made in it
-            getter(graph, node.results[0])(self).copy_(result)
+        with torch.inference_mode(), torch._C._DisableAutocast():  # the arena may have been made in inference mode
+            getter(graph, node.results[0])(self).copy_(library_call(graph, node)(self)[0])
 
 
 @cache

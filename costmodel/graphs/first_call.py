@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.guards import GlobalStateGuard
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_structure, tree_unflatten
 
 from costmodel.graphs.compiling import CompiledGraph, compile_trace, require_agreement, translated
 from costmodel.graphs.cpu_execution import CpuExecution
@@ -50,6 +50,7 @@ class Compilation:
         execution = self.compiled.execution
         launch = execution.at(point) if isinstance(execution, CpuExecution) else self.replayer or execution
         tensors = list(graph.inputs)
+        is_flat_tuple = self.results == tree_structure((0,) * self.results.num_leaves)  # as Dynamo's graphs return
 
         def run(arguments: Sequence[Any]) -> Any:
             if graph.updated and shares_memory(arguments, graph.updated, tensors):
@@ -57,7 +58,7 @@ class Compilation:
             outputs = launch(arguments)
             if self.replayer:
                 self.report.replays = self.replayer.replays
-            return tree_unflatten(outputs, self.results)
+            return tuple(outputs) if is_flat_tuple else tree_unflatten(outputs, self.results)
 
         return run
 

@@ -2,8 +2,7 @@
 
 import ctypes
 import mmap
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import torch
 
@@ -41,19 +40,23 @@ class Slabs:
         return kept
 
 
-@contextmanager
-def host_arena(size_bytes: int) -> Iterator[torch.Tensor]:
+class HostArena:
     """Lends memory for one call on the CPU. All graphs and shapes share it, but calls that overlap do not."""
-    try:
-        arena = _idle_arenas.pop()
-    except IndexError:
-        arena = None
-    if arena is None or arena.nbytes < size_bytes:
-        arena = huge_pages(round_up(size_bytes, HUGE_PAGE_BYTES))
-    try:
-        yield arena
-    finally:
-        _idle_arenas.append(arena)
+
+    def __init__(self, size_bytes: int) -> None:
+        try:
+            arena = _idle_arenas.pop()
+        except IndexError:
+            arena = None
+        if arena is None or arena.nbytes < size_bytes:
+            arena = huge_pages(round_up(size_bytes, HUGE_PAGE_BYTES))
+        self._arena = arena
+
+    def __enter__(self) -> torch.Tensor:
+        return self._arena
+
+    def __exit__(self, *_: object) -> None:
+        _idle_arenas.append(self._arena)
 
 
 def release_freed_memory() -> None:

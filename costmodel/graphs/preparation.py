@@ -80,6 +80,7 @@ class Preparation:
         values.update(graph.constants)
         return values
 
+    @torch.no_grad()
     def prepared(self, arguments: Sequence[Any]) -> Values:
         """Runs the folded nodes and packs the kernels' frozen operands."""
         if not self._folded_nodes and not self._packings:
@@ -91,7 +92,8 @@ class Preparation:
         kept = read_at_calls | {buffer for _, kernel, _ in self._packings for buffer in _frozen_inputs(kernel)}
         for node, dead in zip(self._folded_nodes, last_reads(self._folded_nodes, kept), strict=True):
             assert isinstance(node, LibraryNode)
-            library_step(built.graph, node, dead)(values)
+            with torch._C._DisableAutocast():
+                library_step(built.graph, node, dead)(values)
         prepared = Values()
         unique = partial(_unique, Slabs())
         for buffer in built.graph.folded & read_at_calls:

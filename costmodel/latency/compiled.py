@@ -15,6 +15,7 @@ from costmodel.graphs.compiling import kernel_tasks
 from costmodel.graphs.graph import KernelNode, LibraryNode, Node
 from costmodel.graphs.modules import module_graph
 from costmodel.graphs.passes.selector import selected_passes
+from costmodel.graphs.routines.registry import WRITERS
 from costmodel.kernels.schedule import Schedule
 from costmodel.latency.rows import Row, uncalibrated_interval
 from costmodel.models.interface import CostModel, require_latencies
@@ -74,7 +75,8 @@ def module_table(
             estimate = estimates[tasks[node]].after(call_us["model"])
         else:
             task_name = None
-            estimate = library_estimate(node, device).after(call_us["roofline"])
+            is_routine = device.kind == "cpu" and node.label in WRITERS
+            estimate = library_estimate(node, device).after(call_us["model" if is_routine else "roofline"])
         rows.append(Row(node.label, task_name, *estimate, module=node.module, shapes=node_shapes(node)))
     if "overhead" in call_us:
         us = call_us["overhead"]

@@ -23,8 +23,8 @@ from costmodel.kernels.parameters import Parameter
 from costmodel.kernels.plan import Column, Plan
 from costmodel.tasks.operators import GemmOperator
 
-# Profiled on the networks that the pass selector was trained on.
-CALL_US: Mapping[str, tuple[float, float]] = {"overhead": (40, 1100), "model": (4, 14), "roofline": (15, 120)}
+# From benchmarks/call_overhead.py, on Zen 3.
+CALL_US: Mapping[str, tuple[float, float]] = {"overhead": (90, 500), "model": (1, 1), "roofline": (60, 140)}
 
 
 class CpuBackend(Backend):
