@@ -83,14 +83,19 @@ def export_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     return {**(options or {}), "freezing": True, "compare": False}
 
 
+def holds_network(folder: Path) -> bool:
+    try:
+        return bool(json.loads((folder / DESCRIPTION_FILE).read_bytes())["library"] == LIBRARY_FILE)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
 def require_no_users_network(folder: Path) -> None:
     """Raises if exporting there would replace anything but an earlier export."""
-    try:
-        is_export = json.loads((folder / DESCRIPTION_FILE).read_bytes())["library"] == LIBRARY_FILE
-    except (OSError, ValueError, KeyError, TypeError):
-        is_export = False
+    if holds_network(folder):
+        return
     for name in FILES:
-        if not is_export and (folder / name).exists():
+        if (folder / name).exists():
             raise TuningError(f"{folder / name} is from no exported network, and would be lost; choose another folder")
 
 

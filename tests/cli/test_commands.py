@@ -34,7 +34,8 @@ from costmodel.cli.main import main
 for name in {list(COMMANDS)}:
     sys.argv = ["costmodel", name, "--help"]
     main()
-of_modules = {{"compile_summary", "extract_tasks", "predict_latency", "ModuleModel", "ProgramDataset", "GraphDataset"}}
+of_modules = {{"compile_summary", "extract_tasks", "predict_latency", "profile", "export_network"}}
+of_modules |= {{"ModuleModel", "ProgramDataset", "GraphDataset"}}
 [getattr(costmodel, name) for name in set(costmodel.__all__) - of_modules]
 assert not {{"torch", "cupy"}} & set(sys.modules)
 """
@@ -228,6 +229,7 @@ def test_the_dataset_actions(run, tmp_path):
         ("train dataset=h100 +model._target_=builtins.dict out=m", "must be a subclass"),
         ("leaderboard only=tpu", "no board 'tpu'"),
         ("export result=nowhere out=k", "cannot read the result"),
+        ("export task=linear-8x8x8 whole=true out=k", "whole=true needs module="),
         ("tune task=linear-8x8x8 seconds=-1", "seconds is -1"),
         ("transfer model=trees dataset=h100 max_rows=99 out=m", "not the trees model"),
         ("transfer dataset=h100 ratio=0 out=m", "ratio must be above 0"),

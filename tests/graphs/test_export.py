@@ -13,7 +13,7 @@ from torch import nn
 
 import costmodel
 from costmodel.kernels.schedule import Schedule
-from tests.command_line import succeed
+from tests.command_line import run_command, succeed
 
 QUICK = {"passes": ["fold_constants", "fuse_epilogues", "pack_weights"], "model": "analytic", "compare": False}
 RUN_ALONE = """
@@ -131,6 +131,23 @@ def test_the_commands_ship_the_tuned_kernels_and_profile_them(tmp_path):
     assert (layers[["measured_us", "predicted_us"]] > 0).all(axis=None)
     tuned = {folder.name: str(saved_schedule(folder)) for folder in out.glob("expression-*")}
     assert dict(zip(layers["task"], layers["schedule"], strict=True)) == tuned
+
+
+def test_the_command_still_exports_the_kernels_of_a_network_that_the_library_cannot_hold(tmp_path):
+    path = tmp_path / "net.py"
+    path.write_text(MODULE_FILE + "MODULE.register_forward_hook(lambda module, x, y: y.sort().values)")
+    out = tmp_path / "shipped"
+    command = ("export", f"module={path}", "device=cpu", "trials=1", "model=analytic", f"out={out}")
+    assert "cannot hold sort" in succeed(*command)
+    assert len(list(out.glob("*/launcher.py"))) == 2
+    assert not (out / "network.so").exists()
+    assert "cannot hold" not in succeed(*command, "whole=false")
+
+    status, printed = run_command(*command, "whole=true")
+    assert status == 2
+    assert "cannot hold sort" in printed
+    (out / "network.json").write_text('{"library": "network.so"}')  # as an earlier export leaves it
+    assert run_command(*command).status == 2
 
 
 @pytest.mark.filterwarnings("ignore:costmodel. most")

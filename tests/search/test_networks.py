@@ -178,7 +178,14 @@ def test_the_tune_pass_takes_the_fastest_of_the_first_picks(cpu, monkeypatch):
     monkeypatch.setattr(InProcessRunner, "measure", measure)
     monkeypatch.setattr(InProcessRunner, "build", lambda *_: [])
     chosen = NetworkScheduler(InProcessRunner(cpu, None), "analytic").choose({task: 1}, timed=True)[task]
-    assert set(timed) == set(rank(task, cpu.device, "analytic").schedules[:7])
+    first_picks = set(rank(task, cpu.device, "analytic").schedules[:7])
+    assert first_picks <= set(timed)
+
+    def method(schedule):
+        return schedule.family, schedule.get("swap"), schedule.get("column_threads")
+
+    other_methods = [method(schedule) for schedule in set(timed) - first_picks]
+    assert len(other_methods) == len(set(other_methods) - set(map(method, first_picks)))
     assert chosen == min(timed, key=lambda schedule: arbitrary_us(task, schedule))
 
 
