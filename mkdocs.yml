@@ -55,6 +55,7 @@ nav:
       - docs/plugins.md
   - Networks:
       - docs/networks.md
+      - docs/serving.md
       - docs/latency.md
       - docs/library-kernels.md
   - Data:
