@@ -33,7 +33,7 @@ Counts = Mapping[TaskVersions, int]  # how often the network runs each task
 
 
 class VersionBuilder:
-    """Adds versions to a graph's tasks. Those of one task pack its frozen operands in one layout, or not at all."""
+    """Adds versions to a graph's tasks. Those of one task pack its frozen operands in one layout, if they can."""
 
     def __init__(self, scheduler: NetworkScheduler, device: Device, scope: Scope | None) -> None:
         self._scheduler = scheduler

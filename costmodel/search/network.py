@@ -56,7 +56,8 @@ class NetworkScheduler:
     ) -> dict[Operator, Schedule]:
         """A task that an earlier call has seen keeps its schedule.
 
-        Unless a search has found another, a task in `layouts` packs its frozen operands in that way or not at all.
+        A task in `layouts` packs its frozen operands in that way, unless it cannot or a search has found another. Not
+        packing them would cost memory too, since a merged or folded weight would then have to be kept.
         """
         self._layouts = layouts or {}
         if self._trials and searched:
@@ -94,12 +95,12 @@ class NetworkScheduler:
         stored = self._winners(task)
         for layout in dict.fromkeys([None, self._layouts.get(task)]):
             choice = self._database.find_choice(self._choice_key(task, timed, layout))
-            if choice and self._first_legal(task, [choice]) and self._has_wanted_layout(task, choice):
+            if choice and self._first_legal(task, [choice]) and (layout or self._has_wanted_layout(task, choice)):
                 stored.append(choice)
         return self._first_legal(task, stored)
 
     def _has_wanted_layout(self, task: Operator, schedule: Schedule) -> bool:
-        return task not in self._layouts or catalog.packed_layout(task, schedule) in (None, self._layouts[task])
+        return task not in self._layouts or catalog.packed_layout(task, schedule) == self._layouts[task]
 
     def _candidates(self, task: Operator) -> list[Schedule]:
         space = catalog.space(task, self._device, self._winograd)

@@ -73,6 +73,23 @@ def test_new_shapes_build_nothing_and_share_their_packed_weights(monkeypatch):
         run(torch.full((2, 5), 50))
 
 
+def test_merged_weights_are_kept_only_as_one_set_of_panels():
+    gate, up = nn.Linear(128, 192, bias=False), nn.Linear(128, 192, bias=False)
+
+    def network(x):
+        return gate(x).sigmoid() * up(x)
+
+    run = compiled(
+        network, dynamic=None, passes=["merge_linears", "fuse_epilogues", "fuse_elementwise", "pack_weights"]
+    )
+    held_before = set(preparation._shared.values())
+    for tokens in (40, 1, 9):  # each has a graph of its own
+        x = torch.randn(tokens, 128)
+        run(x)
+        assert_near(run(x), network(x))
+    assert [tensor.nbytes for tensor in set(preparation._shared.values()) - held_before] == [4 * 128 * 384]
+
+
 def test_images_of_any_size():
     network = nn.Sequential(
         nn.Conv2d(3, 16, 3, stride=2, padding=1),

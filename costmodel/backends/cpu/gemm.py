@@ -12,8 +12,9 @@ from costmodel.backends.cpu.threads import row_threads
 from costmodel.kernels.codegen.accessors import Accessor, gemm_code
 from costmodel.kernels.codegen.dialects import C_DIALECT, C_TYPES
 from costmodel.kernels.codegen.frame import GeneratedCode
-from costmodel.kernels.family import defines
+from costmodel.kernels.family import defines, gemm_of
 from costmodel.kernels.lowering.contraction import Access
+from costmodel.kernels.lowering.loops import loads
 from costmodel.kernels.lowering.stage import Stage
 from costmodel.kernels.plan import round_up
 from costmodel.kernels.schedule import Schedule
@@ -64,18 +65,27 @@ def gemm_program(
     source, problem = sources.assemble(code, schedule, files=("gemm.h", *files), knobs=knobs, problem=fields)
     scratch_bytes = COMPUTE_BYTES * scratch_values * schedule["threads"]
     packed = Scratch("packed", code.stage.item_bytes * plain_size(blocks.packed_values), zeroed=False)
-    compute = Launch((problem, COMPUTE, Scratch("blocks", scratch_bytes), packed, *code.arguments))
+    # A network keeps a merged or folded weight only if some step of a call takes it.
+    unread = _read_only_by_packing(code.stage, packed_tensors)
+    compute = Launch((problem, COMPUTE, Scratch("blocks", scratch_bytes), packed, *_arguments_without(code, unread)))
     if not packed_tensors:
         return Program.of(source, compute)
 
+    # Packing may run before the other tensors exist.
+    others = {tensor.name for tensor in code.stage.tensors} - set(packed_tensors)
     prepare = Launch(
-        (problem, PREPARE, Scratch("packing", scratch_bytes), packed, *_arguments_with_only(code, packed_tensors)),
+        (problem, PREPARE, Scratch("packing", scratch_bytes), packed, *_arguments_without(code, others)),
         once=all(code.stage.tensor(name).frozen for name in packed_tensors),
     )
     return Program((Step(source, prepare), Step(source, compute)))
 
 
-def _arguments_with_only(code: GeneratedCode, names: Collection[str]) -> list[Argument]:
-    """The frame's arguments without its other tensors, so that the packing can run before those exist."""
-    others = {Pointer(position) for position, tensor in enumerate(code.stage.tensors) if tensor.name not in names}
-    return [UNUSED if argument in others else argument for argument in code.arguments]
+def _read_only_by_packing(stage: Stage, packed_tensors: Collection[str]) -> set[str]:
+    gemm = gemm_of(stage)
+    in_epilogue = {load.tensor for load in loads(gemm.epilogue)}
+    return set(packed_tensors) - (gemm.x.tensors & gemm.w.tensors) - in_epilogue
+
+
+def _arguments_without(code: GeneratedCode, names: Collection[str]) -> list[Argument]:
+    unused = {Pointer(position) for position, tensor in enumerate(code.stage.tensors) if tensor.name in names}
+    return [UNUSED if argument in unused else argument for argument in code.arguments]
