@@ -73,7 +73,7 @@ def export_network(
         >>> costmodel.export_network(model, (x,), "runs/shipped")
     """
     path = typed_path(folder)
-    require_no_users_network(path)
+    _refuse_to_replace_other_files(path)
     NetworkExport(module, inputs, keywords, options).write(path, progress)
     return path
 
@@ -84,13 +84,14 @@ def export_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def holds_network(folder: Path) -> bool:
+    """Whether an earlier `export_network` wrote to the folder."""
     try:
         return bool(json.loads((folder / DESCRIPTION_FILE).read_bytes())["library"] == LIBRARY_FILE)
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
 
-def require_no_users_network(folder: Path) -> None:
+def _refuse_to_replace_other_files(folder: Path) -> None:
     """Raises if exporting there would replace anything but an earlier export."""
     if holds_network(folder):
         return

@@ -56,8 +56,8 @@ class NetworkScheduler:
     ) -> dict[Operator, Schedule]:
         """A task that an earlier call has seen keeps its schedule.
 
-        A task in `layouts` packs its frozen operands in that way, unless it cannot or a search has found another. Not
-        packing them would cost memory too, since a merged or folded weight would then have to be kept.
+        A task in `layouts` gets a schedule that packs its frozen operands in that layout, unless it has none or a
+        search has found a winner. One that does not pack would keep a merged or folded weight beside the panels.
         """
         self._layouts = layouts or {}
         if self._trials and searched:
@@ -95,7 +95,10 @@ class NetworkScheduler:
         stored = self._winners(task)
         for layout in dict.fromkeys([None, self._layouts.get(task)]):
             choice = self._database.find_choice(self._choice_key(task, timed, layout))
-            if choice and self._first_legal(task, [choice]) and (layout or self._has_wanted_layout(task, choice)):
+            if not choice or not self._first_legal(task, [choice]):
+                continue
+            # A choice stored under the wanted layout lacks that layout only if no schedule has it.
+            if layout or self._has_wanted_layout(task, choice):
                 stored.append(choice)
         return self._first_legal(task, stored)
 

@@ -65,8 +65,8 @@ def gemm_program(
     source, problem = sources.assemble(code, schedule, files=("gemm.h", *files), knobs=knobs, problem=fields)
     scratch_bytes = COMPUTE_BYTES * scratch_values * schedule["threads"]
     packed = Scratch("packed", code.stage.item_bytes * plain_size(blocks.packed_values), zeroed=False)
-    # A network keeps a merged or folded weight only if some step of a call takes it.
-    unread = _read_only_by_packing(code.stage, packed_tensors)
+    # A network frees a merged or folded weight after packing, unless the compute step still takes it.
+    unread = _replaced_by_panels(code.stage, packed_tensors)
     compute = Launch((problem, COMPUTE, Scratch("blocks", scratch_bytes), packed, *_arguments_without(code, unread)))
     if not packed_tensors:
         return Program.of(source, compute)
@@ -80,10 +80,12 @@ def gemm_program(
     return Program((Step(source, prepare), Step(source, compute)))
 
 
-def _read_only_by_packing(stage: Stage, packed_tensors: Collection[str]) -> set[str]:
+def _replaced_by_panels(stage: Stage, packed_tensors: Collection[str]) -> set[str]:
+    """The packed tensors that neither the other operand nor the epilogue reads."""
     gemm = gemm_of(stage)
+    in_both_operands = gemm.x.tensors & gemm.w.tensors
     in_epilogue = {load.tensor for load in loads(gemm.epilogue)}
-    return set(packed_tensors) - (gemm.x.tensors & gemm.w.tensors) - in_epilogue
+    return set(packed_tensors) - in_both_operands - in_epilogue
 
 
 def _arguments_without(code: GeneratedCode, names: Collection[str]) -> list[Argument]:
