@@ -44,6 +44,13 @@ class Executable:
         return list(dict.fromkeys(need for _, launch in self.steps for need in launch.scratch))
 
     @property
+    def prepared(self) -> list[Scratch]:
+        """The scratch that the steps which run once pass on to the others."""
+        made = dict.fromkeys(need for _, launch in self.steps if launch.once for need in launch.scratch)
+        used = {need for _, launch in self.steps if not launch.once for need in launch.scratch}
+        return [need for need in made if need in used]
+
+    @property
     def report(self) -> BuildReport:
         """The report of its step with the most registers, but with the compile time of all steps."""
         reports = [binary.report for binary in dict.fromkeys(binary for binary, _ in self.steps)]

@@ -24,6 +24,7 @@ from collectors.measurement import Measurement
 from collectors.program import Program
 from collectors.progress import Progress, silent
 from collectors.records import ProgramId, measured_columns, shared_columns
+from collectors.retries import settled
 from collectors.shards import FLUSH_S, ShardWriter, opened_for_writing
 
 STOP_LIMIT_S = 2  # for the devices' threads to end
@@ -154,14 +155,12 @@ class Job:
         self._warn_of_mixed_toolchains(work, target)
         collector.build(work.programs, self._advance)
         shared = shared_columns(labels, data, target, self.settings.cache, work.claim.repeat)
-        per_turn = collector.platform.programs_per_turn
-        for first in range(0, len(work.programs), per_turn):
-            with closing(collector.measure(data, work.programs[first : first + per_turn])) as results:
-                for index, result in enumerate(results, first):
-                    with collector.phase("storing"):
-                        writer.add(shared | measured_columns(work.pending[index], result))
-                    self._count(result, data)
-                    self._advance(labels.task, index + 1, len(work.programs))
+        with closing(settled(collector, data, work.programs, self._pause)) as results:
+            for done, (index, result) in enumerate(results, 1):
+                with collector.phase("storing"):
+                    writer.add(shared | measured_columns(work.pending[index], result))
+                self._count(result, data)
+                self._advance(labels.task, done, len(work.programs))
 
     def _warn_of_mixed_toolchains(self, work: Work, target: Target) -> None:
         language = work.programs[0].sources[0].language
@@ -175,6 +174,10 @@ class Job:
             if result.flags:
                 self._report.flagged += 1
             self._report.kernel_s += sum(result.runs_us) * data.launches / 1e6
+
+    def _pause(self, seconds: float) -> None:
+        if self._stop.wait(seconds):
+            raise Stopped
 
     def _advance(self, label: str, done: int, total: int) -> None:
         if self._stop.is_set():

@@ -1,6 +1,7 @@
 """Checks and times C programs."""
 
 import ctypes
+import statistics
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from collectors.builder import Binary, Executable
 from collectors.check_data import POISON_BYTE, Buffer, CheckData, relative_error
 from collectors.cpu.launcher import CpuLauncher
 from collectors.cpu.memory import GuardedMemory
+from collectors.cpu.spare_copies import SpareCopies
 from collectors.device import Target
 from collectors.measurement import CacheMode
 from collectors.program import Scratch
@@ -22,6 +24,7 @@ from collectors.program import Scratch
 STALL_SHARE = 0.05
 STALL_MARGIN_US = 20  # for the clocks, which are not read at the same moment
 EVICTION_L2_SIZES = 4  # each thread reads so many times its L2 cache, to empty it
+SPARE_L2_SIZES = 2  # the copies of packed weights may take so many times all threads' L2 caches
 
 
 class BoundLaunch(NamedTuple):
@@ -37,6 +40,7 @@ class CpuBench:
         self._threads = target.device.units
         self._harness = _load_harness(harness)
         self._eviction_buffer = np.ones(EVICTION_L2_SIZES * target.device.l2_bytes, np.uint8)
+        self._spares = SpareCopies(SPARE_L2_SIZES * self._threads * target.device.l2_bytes)
 
     def load(self, data: CheckData, cache: CacheMode) -> None:
         self._copies: list[list[GuardedMemory]] = []  # frees the last task's before the next are allocated
@@ -52,11 +56,14 @@ class CpuBench:
         # They are kept, because the packed arguments point into them.
         self._launchers = [CpuLauncher(binary, launch) for binary, launch in program.steps]
         self._scratch = {need: self._scratch_memory(need) for need in program.scratch}
-        self._launches = [self._bind(program, copy) for copy in self._copies]
+        prepared = {need: self._scratch[need] for need in program.prepared if self._cold}
+        spares = self._spares.lay_out(prepared, len(self._copies))
+        self._launches = [self._bind(program, *own) for own in zip(self._copies, spares, strict=True)]
 
     def launch_once(self) -> None:
         for launch in self._launches[0]:
             launch.entry(launch.arguments)
+        self._spares.fill()
 
     def take_error(self) -> float:
         errors = [0.0 if memory.margins_intact() else np.inf for memory in self._scratch.values()]
@@ -78,16 +85,20 @@ class CpuBench:
     def clocks(self, *, fresh: bool = False) -> None:
         return None
 
-    def _bind(self, program: Executable, buffers: list[GuardedMemory]) -> list[BoundLaunch]:
+    def _bind(self, program: Executable, buffers: list[GuardedMemory], spares: dict[Scratch, int]) -> list[BoundLaunch]:
         addresses = [memory.address for memory in buffers]
+        scratch = {need: memory.address for need, memory in self._scratch.items()} | spares
         bound = []
         for launcher, (_, launch) in zip(self._launchers, program.steps, strict=True):
-            arguments = launcher.pack(addresses, lambda need: self._scratch[need].address)
+            arguments = launcher.pack(addresses, scratch.__getitem__)
             bound.append(BoundLaunch(launcher.entry, arguments, is_timed=not launch.once))
         return bound
 
     def _replay(self) -> Replay:
-        """Runs the program once on each copy of the buffers."""
+        """Runs the program once on each copy of the buffers.
+
+        The median launch counts. The mean would carry every interrupt, and the waking of the threads for the first.
+        """
         self._restore_updated_buffers()
         timed = [launch for launches in self._launches for launch in launches if launch.is_timed]
         pointers = ctypes.c_void_p * len(timed)
@@ -95,17 +106,20 @@ class CpuBench:
         arguments = pointers(*(ctypes.addressof(launch.arguments) for launch in timed))
         eviction_address = self._eviction_buffer.ctypes.data
         eviction_bytes = self._eviction_buffer.size if self._cold else 0
+        launch_us = (ctypes.c_double * len(self._copies))()
+        steps = len(timed) // len(launch_us)
 
         queued_before_us = _queued_us()
         cpu_before_s = time.process_time()
-        wall_us = self._harness.replay_us(
-            entries, arguments, len(timed), eviction_address, eviction_bytes, self._threads
+        self._harness.replay(
+            entries, arguments, steps, len(launch_us), launch_us, eviction_address, eviction_bytes, self._threads
         )
+        wall_us = sum(launch_us)
         idle_us = wall_us - 1e6 * (time.process_time() - cpu_before_s)  # stopped, or swapped out
         queued_us = _queued_us() - queued_before_us
 
         stalled = max(queued_us, idle_us) > STALL_SHARE * wall_us + STALL_MARGIN_US
-        return Replay(wall_us / len(self._copies), stalled)
+        return Replay(statistics.median(launch_us), stalled)
 
     def _restore_updated_buffers(self) -> None:
         for copy in self._copies:
@@ -126,8 +140,9 @@ def _load_harness(harness: Binary) -> ctypes.CDLL:
     library = ctypes.CDLL(harness.path)
     pointer = ctypes.c_void_p
     library.probe_us.restype = ctypes.c_double
-    library.replay_us.restype = ctypes.c_double
-    library.replay_us.argtypes = [pointer, pointer, ctypes.c_int, pointer, ctypes.c_long, ctypes.c_int]
+    count = ctypes.c_int
+    library.replay.restype = None
+    library.replay.argtypes = [pointer, pointer, count, count, pointer, pointer, ctypes.c_long, count]
     return library
 
 

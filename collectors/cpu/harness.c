@@ -7,14 +7,19 @@ static double now_us(void) {
   return t.tv_sec * 1e6 + t.tv_nsec * 1e-3;
 }
 
-// Every thread reads `bytes`, which empties its private caches and leaves it awake for the first launch.
-double replay_us(void (**entries)(void**), void*** arguments, int calls, const volatile char* filler, long bytes,
-                 int threads) {
+// Times each launch of a program, which is `steps` calls, into `launch_us`.
+// First every thread reads `bytes`, which empties its private caches.
+void replay(void (**entries)(void**), void*** arguments, int steps, int launches, double* launch_us,
+            const volatile char* filler, long bytes, int threads) {
 #pragma omp parallel num_threads(threads)
   for (long i = 0; i < bytes; i += 64) (void)filler[i];
   double start = now_us();
-  for (int i = 0; i < calls; i++) entries[i](arguments[i]);
-  return now_us() - start;
+  for (int launch = 0; launch < launches; launch++) {
+    for (int call = launch * steps; call < (launch + 1) * steps; call++) entries[call](arguments[call]);
+    double end = now_us();
+    launch_us[launch] = end - start;
+    start = end;
+  }
 }
 
 // Fixed arithmetic on every thread at once, so it slows with the clock and with any rival for a core.

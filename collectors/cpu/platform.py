@@ -16,7 +16,7 @@ CPU = Platform(
     harness=_harness,
     open_bench=CpuBench,
     holds_device=lambda target: False,
-    timing_method="native-loop",
+    timing_method="native-median",
     # A virtual CPU varies by a third with its neighbours' load, and a rival for the core itself halves its speed.
     busy_ratio=1.5,
     is_host=True,

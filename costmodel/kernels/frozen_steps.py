@@ -16,15 +16,10 @@ def split(parameters: Sequence[Parameter], program: Executable) -> tuple[Half, H
     """The first half takes the frozen inputs and writes some bytes. The second takes those after all the parameters."""
     once = Executable(tuple((binary, launch) for binary, launch in program.steps if launch.once))
     each_call = Executable(tuple((binary, launch) for binary, launch in program.steps if not launch.once))
-    needed = _scratch(each_call)
-    passed_on = [scratch for scratch in _scratch(once) if scratch in needed]
+    passed_on = program.prepared
     every = {Pointer(position): parameter for position, parameter in enumerate(parameters)}
     frozen = {pointer: parameter for pointer, parameter in every.items() if parameter.frozen}
     return _half(once, frozen, passed_on, "output"), _half(each_call, every, passed_on, "input")
-
-
-def _scratch(program: Executable) -> list[Scratch]:
-    return list(dict.fromkeys(scratch for _, launch in program.steps for scratch in launch.scratch))
 
 
 def _half(

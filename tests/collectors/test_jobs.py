@@ -48,7 +48,7 @@ def test_a_row_says_how_it_was_measured(cpu, tmp_path):
     job(cpu, tmp_path).run()
     first = costmodel.read(tmp_path).iloc[0]
     assert first[["task", "dtype", "device", "status", "timing", "cache", "sampling", "family_version"]].tolist() == [
-        "linear-40x48x64", "float32", cpu.device.name, "ok", "native-loop", "cold", "uniform", 2,
+        "linear-40x48x64", "float32", cpu.device.name, "ok", "native-median", "cold", "uniform", 2,
     ]  # fmt: skip
     assert first["latency_us"] == pytest.approx(pd.Series(first["runs_us"]).median())
     assert 0 < first["error"] < 1e-5 and first["probe_us"] > 0

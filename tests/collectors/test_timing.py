@@ -8,10 +8,11 @@ import numpy as np
 import pynvml
 import pytest
 
+import costmodel
 from collectors.background import in_background
 from collectors.bench import Probe, Replay, measure, time_replays
 from collectors.builder import Builder
-from collectors.check_data import Buffer, CheckData
+from collectors.check_data import Buffer, CheckData, relative_error
 from collectors.collector import Collector
 from collectors.cpu.bench import CpuBench
 from collectors.cuda.nvml import ClockReader
@@ -131,7 +132,7 @@ def test_only_cold_replays_empty_the_cache_and_change_tensors(cpu, cache, copies
     program = catalog.program(task, catalog.space(task, cpu.device)[0], cpu.device)
     bench.select(*Builder().link([program]))
     evicted = []
-    bench._harness = SimpleNamespace(replay_us=lambda *arguments: evicted.append(arguments[4]) or 1.0)
+    bench._harness = SimpleNamespace(replay=lambda *arguments: evicted.append(arguments[6]))
     bench.replay(3)
     assert len({launch.arguments[0] for (launch,) in bench._launches}) == copies
     assert min(evicted) > cpu.device.l2_bytes if cache is CacheMode.COLD else evicted == [0] * 4
@@ -167,3 +168,30 @@ def test_a_job_waits_while_another_holds_the_device(own_lock, collector, monkeyp
         support.wait_until(lambda: refused.is_set() or measuring.done())
         assert not measuring.done()
     assert measuring.result()[0].status == "ok"
+
+
+def test_one_interrupted_launch_does_not_count(collector):
+    # One launch in each replay of eight spins for 20 ms.
+    spin = """static int calls;
+      if (calls++ % 8 == 1) for (clock_t end = clock() + CLOCKS_PER_SEC / 50; clock() < end;) {}"""
+    task = support.doubling([spin], prelude="#include <time.h>\n")
+    data = replace(catalog.check_data(task, collector.target.device), launches=8)
+    (result,) = collector.measure(data, support.programs(task, collector.target.device))
+    assert result.latency_us < 20_000 / 8 / 2
+
+
+@pytest.mark.parametrize(("cache", "copies"), [(CacheMode.COLD, 8), (CacheMode.WARM, 1)])
+def test_cold_launches_have_their_own_packed_weights(cpu, cache, copies):
+    task = costmodel.task("linear-16x64x64-frozen", "float32")
+    built = (Builder().link([catalog.program(task, each, cpu.device)])[0] for each in catalog.space(task, cpu.device))
+    program = next(program for program in built if program.prepared)
+    data = catalog.check_data(task, cpu.device)
+    bench = CpuBench(cpu, Builder().require(platform_of(cpu.device).harness(cpu.device)))
+    bench.load(data, cache)
+    bench.select(program)
+    bench.launch_once()
+    bench.replay(1)
+    packed_argument = program.steps[-1][1].arguments.index(*program.prepared)
+    assert len({launches[-1].arguments[packed_argument] for launches in bench._launches}) == copies
+    for copy in bench._copies:
+        assert relative_error(copy[-1].bytes.view(np.float32), data.buffers[-1]) <= data.tolerance
