@@ -30,6 +30,7 @@ from costmodel.search.ranking import (
 )
 from costmodel.search.runners import Runner
 from costmodel.search.space import SearchSpace
+from costmodel.search.strategies.advised import AdvisedSearch
 from costmodel.search.strategies.evolution import EvolutionarySearch
 from costmodel.search.strategies.guided import GuidedSearch
 from costmodel.search.strategies.interface import MAX_POOL, SearchStrategy
@@ -147,7 +148,7 @@ class SearchConfig:
             return RankedSearch(candidates, predicted_us, random)
         if not catalog.has_plan(task, candidates[0], device):
             predictions_us = [predicted_us, *_on_other_devices(predictor, candidates)]
-            return KnobSearch(candidates, random, predictions_us=predictions_us)
+            return AdvisedSearch(candidates, random, predictions_us)
         return GuidedSearch(candidates, predicted_us, feature_table(task, device, candidates).to_numpy(), random)
 
     def _drafted(self, task: Task, device: Device, candidates: Sequence[Schedule]) -> Sequence[Schedule]:

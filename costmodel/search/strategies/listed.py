@@ -34,6 +34,10 @@ class ListedSearch(ABC):
                 self._measured_us[position] = latency_us or np.nan
                 self._untried[position] = False
 
+    def withhold(self, schedules: Sequence[Schedule]) -> None:
+        """Never gives out these candidates, which another search has given out."""
+        self._untried[[self._positions[schedule] for schedule in schedules]] = False
+
     def expected_gain(self) -> float:
         return diminishing_gain(len(self._measured_us))
 
