@@ -73,11 +73,19 @@ def _listed(
     if options.given("tasks"):
         for listed in read_task_list(options.path("tasks")):
             try:
-                yield names.task(listed.name, listed.dtype), listed.network
+                yield _listed_task(listed.name, listed.dtype, listed.sizes), listed.network
             except TaskError as error:
                 raise TaskError(f"{listed.place}: {error}") from None
     if options.given("kernel"):
         yield from ((task, None) for task in _custom_tasks(options.path("kernel")))
+
+
+def _listed_task(name: str, dtype: str | None, sizes: str | None) -> Task:
+    try:
+        written_out = names.recorded_expression(name, dtype and names.dtype_name(dtype), sizes)
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise TaskError(f"its sizes are not an expression's, as records have them: {error}") from None
+    return written_out or names.task(name, dtype)
 
 
 def _module_tasks(

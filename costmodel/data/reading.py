@@ -26,6 +26,7 @@ SHIPPED = {
     "h200-32sm": ("h200-32sm",),
     "hopper": ("h100", "h200", "h200-32sm"),
     "cpu": ("cpu",),
+    "cpu-networks": ("cpu-networks",),
 }
 # `scan` yields a chunk once it has this many rows, or the rows of this many row groups.
 CHUNK_ROWS = 1 << 17

@@ -15,7 +15,12 @@ from costmodel.tasks.networks import NETWORKS, network_tasks
 
 GPU_TEST_NETWORKS = ("qwen2.5-1.5b", "vit-large", "vgg-16")  # held out of the shipped GPU records
 CPU_TEST_NETWORKS = ("darknet-53", "qwen2.5-0.5b", "t5-small")  # held out of the shipped CPU records
-TEST_SHARE = 0.2  # of the tasks, in a dataset that has neither set of networks
+FUSED_TEST_NETWORKS = (  # held out of `cpu-networks`: four whole architectures
+    *("efficientnet_b0-192", "resnext50_32x4d-128"),
+    *("gemma-2-bf16", "gemma-20", "gemma-64", "gemma-250"),
+    *("phi-1", "phi-3", "phi-12", "phi-160-bf16"),
+)
+TEST_SHARE = 0.2  # of the tasks, in a dataset that has none of those sets of networks
 MIN_TASKS_FOR_TEST = 5
 
 
@@ -72,7 +77,7 @@ def fold_of(task: str, count: int) -> int:
 def _default_test_tasks(index: pd.DataFrame) -> set[str]:
     networks = set(index["network"].dropna())
     test_networks: list[str] = []
-    for usual in (GPU_TEST_NETWORKS, CPU_TEST_NETWORKS):
+    for usual in (GPU_TEST_NETWORKS, CPU_TEST_NETWORKS, FUSED_TEST_NETWORKS):
         if set(usual) < networks:
             test_networks += usual
     if test_networks:

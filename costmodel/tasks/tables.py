@@ -24,6 +24,7 @@ class ListedTask(NamedTuple):
     network: str | None
     dtype: str | None
     place: str  # for messages
+    sizes: str | None = None  # of an expression, as records have them
 
 
 class Line(NamedTuple):
@@ -107,7 +108,7 @@ def _listed(header: list[str], line: Line, place: str) -> ListedTask:
     network = cells.get("network", "").lower()
     if "\ufffd" in network:
         raise TaskError(f"{place}: the network's name is not UTF-8 text; save the file as 'CSV UTF-8'")
-    return ListedTask(name, network or None, cells.get("dtype") or None, place)
+    return ListedTask(name, network or None, cells.get("dtype") or None, place, cells.get("sizes") or None)
 
 
 def whole_number(cell: str, place: str) -> str:
