@@ -14,17 +14,17 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from collectors.files import digest, locked
+from collectors.files import locked
 from costmodel.cli.display import progress_bars, show_table
 from costmodel.data.groups import Group, load_groups, task_index
 from costmodel.data.identity import task_identity
 from costmodel.data.logs.importer import import_logs
 from costmodel.data.replay import ReplayRunner
 from costmodel.data.splits import fold_of, split_tasks
-from costmodel.models.interface import CostModel, Run, fit_model
-from costmodel.models.leaderboard import cached_score
+from costmodel.models.interface import CostModel, Run
+from costmodel.models.leaderboard import cached_fit, cached_score
 from costmodel.models.metrics import Scored, summarise, top_k
-from costmodel.models.registry import load_model, model_class
+from costmodel.models.registry import model_class
 from costmodel.models.transfer import Transfer
 from costmodel.sampling import first_to_measure
 from costmodel.search.budget import Budget
@@ -60,6 +60,7 @@ ROLLER_SOURCE = "k80"
 ROLLER_TARGETS = ("v100", "mi50")
 ROLLER_FOLDS = 4
 MIN_TEST_PROGRAMS = 200  # of a task that is scored
+CONVOLUTION_TRIALS = (TRIALS, 96)
 CONVOLUTION_GPUS = ("A100", "A4000", "MI250X", "W6600", "W7800")
 
 Case = tuple[Any, ...]  # the name of one of `Study`'s experiments, and its arguments, of which the last is the seed
@@ -116,7 +117,7 @@ class Study:
             "seconds": seconds / len(results),
         }
 
-    def convolution(self, search: str, seed: int) -> Scores:
+    def convolution(self, search: str, trials: int, seed: int) -> Scores:
         """Tunes one kernel on each GPU in turn. A search that has a model has one of the other GPUs."""
         scores = {}
         for gpu in CONVOLUTION_GPUS:
@@ -128,7 +129,7 @@ class Study:
                 others = [self._groups(other)[0] for other in CONVOLUTION_GPUS if other != gpu]
                 config = SearchConfig(model=self._trained("trees", others, seed), search=search, seed=seed)
             (group,) = self._groups(gpu)
-            result = Tuner(Budget(TRIALS), config).tune(group.task, self._runner(gpu))
+            result = Tuner(Budget(trials), config).tune(group.task, self._runner(gpu))
             scores[gpu] = group.latency_us.min() / result.latency_us
         return {"mean": np.mean(list(scores.values())), **scores}
 
@@ -166,13 +167,7 @@ class Study:
         return folds
 
     def _trained(self, kind: str, groups: list[Group], seed: int = 0) -> CostModel:
-        settings = MODEL_SETTINGS[kind]
-        key = digest([kind, settings, seed, [(group.task.name, group.device.name) for group in groups]])
-        folder = self._out / "models" / key
-        with locked(self._out / ".locks" / key):
-            if not folder.exists():
-                fit_model(model_class(kind)(**settings), groups, Run(seed)).save(folder)
-        return load_model(folder)
+        return cached_fit(model_class(kind)(**MODEL_SETTINGS[kind]), groups, Run(seed), self._out / "models")
 
 
 def make_fold(source: list[Group], target: list[Group], test_names: Collection[str]) -> Fold:
@@ -214,8 +209,8 @@ def hopper_cases(seed: int) -> Iterator[Case]:
 
 
 def convolution_cases(seed: int) -> Iterator[Case]:
-    for search in ("random", "no other data", "ranked", "guided"):
-        yield "convolution", search, seed
+    for search, trials in itertools.product(("random", "no other data", "ranked", "guided"), CONVOLUTION_TRIALS):
+        yield "convolution", search, trials, seed
 
 
 def roller_cases(seed: int) -> Iterator[Case]:
@@ -266,9 +261,9 @@ def report(scores: dict[Case, Scores], out: Path) -> None:
     online["CMAT %"] = 100 * (online["latency gain"] * online["search gain"] - 1)
     show_table(online.reset_index(), f"Inside tune, H200 to 32 SMs, with a budget of {TRIALS} trials")
 
-    convolution = table_of(scores, "convolution", ["search"])
+    convolution = table_of(scores, "convolution", ["search", "trials"])
     if not convolution.empty:
-        show_table(convolution.groupby("search").mean().reset_index(), f"Convolution, {TRIALS} trials, from four GPUs")
+        show_table(convolution.groupby(["trials", "search"]).mean().reset_index(), "Convolution, from four GPUs")
     plot(offline, out / "transfer.png")
 
 

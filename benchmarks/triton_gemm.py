@@ -20,7 +20,9 @@ from costmodel.data.groups import Group, load_groups
 from costmodel.data.logs.importer import import_logs
 from costmodel.data.splits import fold_of
 from costmodel.kernels.plan import ceil_div
-from costmodel.models.interface import CostModel, Run, fit_model
+from costmodel.models.features import planned
+from costmodel.models.interface import CostModel, Run
+from costmodel.models.leaderboard import cached_fit
 from costmodel.models.metrics import Scored
 from costmodel.models.registry import model_class
 from costmodel.search.gemm_prior import GemmPrior
@@ -112,8 +114,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("logs", type=Path, help="the folder of a100_mm.txt and the others")
     parser.add_argument("--dataset", type=Path, default=Path("runs/autoheuristic"), help="made if it is missing")
-    parser.add_argument("--models", nargs="*", default=["trees", "mlp"], help="to train on the training shapes")
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--store", type=Path, default=Path("runs/triton-models"), help="models here are reused")
+    parser.add_argument(
+        "--models", nargs="*", default=["trees", "mlp", "transformer", "blend"], help="to train on the training shapes"
+    )
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--stream", type=int, default=60, help="the shapes of each GPU that the pruner meets")
     parser.add_argument("--validate", action="store_true", help="score a third of the training shapes, not the test")
     options = parser.parse_args()
@@ -126,12 +131,13 @@ def main() -> None:
         groups = triton_groups(options.dataset)
         scored_fold = VALIDATION_FOLD if options.validate else TEST_FOLD
         training = [group for group in groups if fold(group) not in (TEST_FOLD, scored_fold)]
+        training = planned(training)
         test = [group for group in groups if fold(group) == scored_fold]
 
-        def add(scores: Scores) -> None:
+        def add(scores: Scores, seed: int = 0) -> None:
             for done, (name, group, values) in enumerate(scores, 1):
                 rows.extend(
-                    (name, f"{group.device.name} top-{k}", each) for k, each in zip(TOP_KS, values, strict=True)
+                    (name, f"{group.device.name} top-{k}", seed, each) for k, each in zip(TOP_KS, values, strict=True)
                 )
                 progress("Tasks scored", done, 0)
 
@@ -140,10 +146,11 @@ def main() -> None:
         add(pruner(test, options.stream))
         for kind in options.models:
             for seed in range(options.seeds):
-                model = fit_model(model_class(kind)(), training, Run(seed, progress))
-                add(ranked_by(f"{kind}, trained on both GPUs", partial(predictions_us, model), test))
-    table = pd.DataFrame(rows, columns=["picker", "score", "value"])
-    means = table.pivot_table("value", "picker", "score", sort=False)
+                model = cached_fit(model_class(kind)(), training, Run(seed, progress), options.store)
+                add(ranked_by(f"{kind}, trained on both GPUs", partial(predictions_us, model), test), seed)
+    table = pd.DataFrame(rows, columns=["picker", "score", "seed", "value"])
+    by_seed = table.pivot_table("value", ["picker", "seed"], "score", sort=False).groupby("picker", sort=False)
+    means = by_seed.mean().assign(**{"largest deviation": by_seed.std().max(axis=1)})
     show_table(means.reset_index(), f"Replayed: {len(test):,} tasks; best time over the best of k picks")
 
 

@@ -14,12 +14,33 @@ models:  # add yours with +models.NAME._target_=package.Class, and drop one with
   mlp: {kind: mlp}
   transformer: {kind: transformer}
   gnn: {kind: gnn}
-ablations:
+blends:  # on the boards of programs, for each network that is among the models
+  mlp+trees: {kind: blend, network: mlp}
+  transformer+trees: {kind: blend, network: transformer}
+  gnn+trees: {kind: blend, network: gnn}
+ablations:  # of a board that has ablate: true
   tokens-alone: {kind: transformer, plan_features: false}
   graph-alone: {kind: gnn, plan_features: false}
 boards:  # add yours with +boards.NAME.dataset=DIR
-  h100: {title: 'H100, tested on qwen2.5-1.5b, vit-large and vgg-16', dataset: h100, ablate: true}
-  cpu: {title: 'CPU, tested on darknet-53, qwen2.5-0.5b and t5-small', dataset: cpu}
+  h100:
+    title: H100, tested on qwen2.5-1.5b, vit-large and vgg-16
+    dataset: h100
+    ablate: false
+    models:  # besides those above. These two get about the training time that the transformer has
+      tenset: {kind: tenset, epochs: 6}
+      tlp: {kind: tlp, epochs: 3}
+  hopper:
+    title: The same, after learning from the H200 and its 32 SMs too
+    dataset: hopper
+    scored_on: h100
+    epochs: 6  # of our neural models, for about as many steps as above
+  cpu-networks:
+    title: Fused kernels on a Xeon, tested on EfficientNet, ResNeXt, Gemma and Phi
+    dataset: cpu-networks
+    epochs: 12
+    models:
+      mlp on one vector: {kind: mlp, kernelwise: false}
+  cpu: {title: 'Layers on two AMD CPUs, tested on darknet-53, qwen2.5-0.5b and t5-small', dataset: cpu}
   roller:
     title: Roller's Ansor logs of a V100 (Microsoft, MIT licence), in four folds
     logs: ${roller}

@@ -29,7 +29,7 @@ COLUMNS = {
     "rank_correlation": ("Rank correlation", "{:.3f}"),
     "coverage": ("In the 90% interval", "{:.1%}"),
 }
-NEURAL_KINDS = ("mlp", "transformer", "gnn")
+NEURAL_KINDS = ("mlp", "transformer", "gnn", "blend")
 OPENING = """# Leaderboard
 
 `costmodel leaderboard` wrote this page from recorded timings. Each model is trained without a board's test tasks and
@@ -72,7 +72,7 @@ def _tables(
     models = _models_of(config, options)
     if config.get("runtime") == "pytorch":
         return kernel_tables(options.located(config["dataset"]), config, models, out / "scores", progress)
-    board = _open_board(config, options, out / "data" / name, progress)
+    board = _open_board(config, options, out / "data" / name, out / "models", progress)
     scores = _scores(board, models, seeds, out / "scores", progress)
     title = f"{config.get('title', name)}: {scores['tasks'][0]} tasks, {scores['programs'][0]:,} programs"
     return {title: _table(scores)}
@@ -90,8 +90,11 @@ def _chosen_boards(options: Options) -> dict[str, Config]:
 def _models_of(board_config: Config, options: Options) -> dict[str, Config]:
     """The settings of each model on this board. A model's own `epochs` comes before the board's."""
     models = dict(options.raw("models"))
+    if board_config.get("runtime") != "pytorch":
+        models |= {name: blend for name, blend in options.raw("blends").items() if blend["network"] in models}
     if board_config.get("ablate"):
         models |= options.raw("ablations")
+    models |= board_config.get("models", {})
     if "epochs" in board_config:
         for name, config in models.items():
             if config.get("kind") in NEURAL_KINDS:
@@ -99,7 +102,7 @@ def _models_of(board_config: Config, options: Options) -> dict[str, Config]:
     return models
 
 
-def _open_board(config: Config, options: Options, import_folder: Path, progress: Progress) -> Board:
+def _open_board(config: Config, options: Options, import_folder: Path, store: Path, progress: Progress) -> Board:
     logs = config.get("logs")
     test = config.get("test")
     board = Board(
@@ -107,6 +110,8 @@ def _open_board(config: Config, options: Options, import_folder: Path, progress:
         test=None if test is None else [str(name) for name in as_list(test)],
         folds=whole("folds", config.get("folds", 0), 0),
         min_programs=whole("fewest_programs", config.get("fewest_programs", 1), 1),
+        scored_on=str(config["scored_on"]) if config.get("scored_on") else None,
+        store=store,
     )
     if logs:
         device = str(config["device"]) if config.get("device") else None

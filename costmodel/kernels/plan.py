@@ -4,7 +4,7 @@ A plan covers many schedules of one family at once: every number in it is an arr
 that they share. That is what makes a whole space cheap to rank.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,19 @@ class Plan:
     loops: tuple[Loop, ...] = ()
     storage: tuple[Storage, ...] = ()
     operations: tuple[Operation, ...] = ()
+    kernels: tuple["Kernel", ...] = ()  # of a chain: those that are timed, in the order that they run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """One kernel of a chain."""
+
+    family: str
+    plan: Plan
+    rough_cost: float = 0  # as its stage has
+    received_bytes: dict[int, int] = field(default_factory=dict)  # from each earlier kernel, by its position
+    received_share: float = 0  # of all the bytes that it reads
+    passes_on: bool = False  # whether its output is a later kernel's input, and not the task's result
 
 
 def ceil_div(a: Column, b: Column) -> Column:

@@ -32,5 +32,8 @@ class Encoder(Protocol):
     def arrays(self, lowered: Lowered, kinds: Sequence[str]) -> Arrays:
         """The module's inputs, for a model that knows these kinds."""
 
+    def context(self) -> nn.Module:
+        """A module with random weights, which tells each kernel of a chain of the others."""
+
     def module(self, kinds: Sequence[str]) -> EncoderModule:
         """A module with random weights, for a model that knows these kinds."""

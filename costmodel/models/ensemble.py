@@ -51,7 +51,11 @@ class Ensemble(Network):
         self.entry.weight[:, self.encoder.width + was_constant] = 0
 
     def hidden(self, batch: Batch) -> Tensor:
-        inputs = torch.cat([self.encoder(batch), self.standardise(batch["features"])], 1)
+        return self.members(self.encoder(batch), batch["features"])
+
+    def members(self, encoded: Tensor, features: Tensor) -> Tensor:
+        """Each member's last hidden states."""
+        inputs = torch.cat([encoded, self.standardise(features)], 1)
         return self.blocks(self.entry(inputs.expand(FOLDS, -1, -1)))
 
     def forward(self, batch: Batch) -> Tensor:

@@ -4,7 +4,7 @@ Saved models list the features that they read, so a feature's name and meaning n
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import pandas as pd
 
 from collectors.device import Device
 from costmodel.backends.cuda.costs import fma_lanes
+from costmodel.data.groups import Group
 from costmodel.kernels.lowering.fusion import fusions
 from costmodel.kernels.plan import Column, Loop, Operation, Plan, Storage
 from costmodel.kernels.schedule import Schedule
@@ -64,7 +65,7 @@ class Lowered:
     def features(self, names: Sequence[str]) -> np.ndarray:
         """A row for each schedule and a column for each name. What a family lacks is NaN, or 0 for an indicator."""
         absent = np.array([0 if _is_indicator(name) else np.nan for name in names], np.float32)
-        matrix = np.empty((self.count, len(names)), np.float32)
+        matrix = np.zeros((self.count, len(names)), np.float32)
         for part in self.parts:
             known = self._features_of(part)
             block = np.repeat(absent[:, None], len(part.rows), axis=1)  # transposed, so each feature is contiguous
@@ -101,6 +102,11 @@ class PlannedSchedules(list[Schedule]):
         self.task = task
         self.device = device
         self.lowered = lowered or Lowered.of(task, device, schedules)
+
+
+def planned(groups: Iterable[Group]) -> list[Group]:
+    """The same groups with their plans, for several models or seeds to train on."""
+    return [replace(group, schedules=PlannedSchedules(group.task, group.device, group.schedules)) for group in groups]
 
 
 def feature_table(task: Task, device: Device, schedules: Sequence[Schedule]) -> pd.DataFrame:

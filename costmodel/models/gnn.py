@@ -11,7 +11,7 @@ from costmodel.models.encoder import Batch, EncoderModule
 from costmodel.models.errors import require_counts
 from costmodel.models.features import Lowered
 from costmodel.models.layers import ItemEmbedding
-from costmodel.models.module_inputs import graph_of
+from costmodel.models.module_inputs import EDGE_VALUE_SCALE, graph_of
 from costmodel.models.neural import NeuralModel
 from costmodel.models.structure import (
     EDGE_KINDS,
@@ -43,6 +43,9 @@ class GraphEncoder:
     def arrays(self, lowered: Lowered, kinds: Sequence[str]) -> Arrays:
         return item_arrays(lowered, nodes, kinds, NODE_SLOTS) | edge_arrays(lowered)
 
+    def context(self) -> nn.Module:
+        return KernelGraph(self.node_width)
+
     def module(self, kinds: Sequence[str]) -> EncoderModule:
         return GraphModule(FIRST_KIND + len(kinds), self.node_width, self.layers)
 
@@ -56,9 +59,7 @@ class GraphModule(EncoderModule):
         self.embed = ItemEmbedding(kinds, NODE_SLOTS, width)
         self.edge_embed = nn.Linear(2 * DIRECTED_EDGE_KINDS, width, bias=False)  # a flag and a value for each kind
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(layers))
-        self.layers = nn.ModuleList(
-            GINEConv(nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))) for _ in range(layers)
-        )
+        self.layers = nn.ModuleList(_convolution(width) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
 
     def calibrate(self, batch: Batch) -> None:
@@ -78,6 +79,29 @@ class GraphModule(EncoderModule):
         flags = torch.block_diag(attributes[:, :EDGE_KINDS], attributes[:, :EDGE_KINDS])
         values = attributes[:, EDGE_KINDS:].repeat(2, 1)
         return self.edge_embed(torch.cat([flags, flags * values], 1))
+
+
+class KernelGraph(nn.Module):
+    """The kernels of a chain are nodes too, joined by the tensors that pass between them."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.edge_embed = nn.Linear(4, width, bias=False)  # a flag and a value for each direction
+        self.layer = _convolution(width)
+
+    def forward(self, states: Tensor, batch: Batch) -> Tensor:
+        present = batch["shares"] > 0
+        node_of = present.flatten().cumsum(0).view_as(present) - 1
+        programs, readers, writers = batch["flows"].nonzero(as_tuple=True)
+        edge_index = torch.stack([node_of[programs, writers], node_of[programs, readers]])
+        values = batch["flows"][programs, readers, writers] / EDGE_VALUE_SCALE
+        attributes = torch.stack([torch.ones_like(values), values], 1)
+        edge_states = self.edge_embed(torch.block_diag(attributes, attributes))
+        return states + self.layer(states, torch.cat([edge_index, edge_index.flip(0)], 1), edge_states)
+
+
+def _convolution(width: int) -> GINEConv:
+    return GINEConv(nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)))
 
 
 class Gnn(NeuralModel):

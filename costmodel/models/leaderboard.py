@@ -11,13 +11,20 @@ from typing import Any
 from collectors.errors import DatasetError
 from collectors.files import digest, locked, write_text
 from collectors.progress import Progress, silent
-from costmodel.data.groups import Group, load_groups, task_index
+from costmodel.data.groups import Group, groups_digest, load_groups, task_index
 from costmodel.data.identity import twins
 from costmodel.data.reading import Dataset
 from costmodel.data.splits import HeldOut, fold_of, held_out
+from costmodel.models.blend import Blend
 from costmodel.models.evaluation import load_scored_groups
+from costmodel.models.features import planned
 from costmodel.models.interface import CostModel, Run, fit_model
 from costmodel.models.metrics import Scored, summarise
+from costmodel.models.module_model import ModuleModel
+from costmodel.models.neural import NeuralModel
+from costmodel.models.registry import load_model
+from costmodel.models.storage import has_model
+from costmodel.models.trees import Trees
 
 Metrics = dict[str, Any]  # as `summarise` gives them
 
@@ -30,10 +37,12 @@ class Board:
     test: Sequence[str] | None = None  # networks, tasks or devices; by default the usual test split
     folds: int = 0  # if set, each fold of the tasks is tested once, in place of `test`
     min_programs: int = 1  # of a task that is scored
+    scored_on: str | None = None  # if set, the dataset's other devices are only learned from
+    store: Path | None = None  # where trained models are kept, so that a blend need not train its members again
 
     @cached_property
     def groups(self) -> list[Group]:
-        return load_groups(self.dataset)
+        return planned(load_groups(self.dataset))
 
     def splits(self) -> Iterator[tuple[list[Group], list[Group]]]:
         """Yields the groups to train on and the groups to score, once for each fold."""
@@ -46,14 +55,15 @@ class Board:
                 if group.task.name not in unseen and group.device.name not in tested.devices
             ]
             test = load_scored_groups(self.dataset, tested) if tested else []
-            yield training, [group for group in test if len(group.schedules) >= self.min_programs]
+            test = [group for group in test if self.scored_on in (None, group.device.name)]
+            yield training, planned(group for group in test if len(group.schedules) >= self.min_programs)
 
     def score(self, new_model: Callable[[], CostModel], seed: int, progress: Progress = silent) -> Metrics:
         """Trains a new model for each split, and returns the metrics over all test tasks."""
         scored = []
-        for training, test in self.splits():
+        for training, test in self._splits:
             if test:
-                model = fit_model(new_model(), training, Run(seed, progress))
+                model = cached_fit(new_model(), training, Run(seed, progress), self.store)
                 scored += [Scored.of(model, group) for group in test]
         if not scored:
             raise DatasetError(f"{self.dataset} has no test task; name some with the board's test=")
@@ -63,13 +73,32 @@ class Board:
         """A JSON value that changes with the labels, the networks and the splits. It reads the dataset."""
         labels = hashlib.sha256(b"".join(group.latency_us.tobytes() for group in self.groups))
         weights = [sorted(group.weights.items()) for group in self.groups]
-        return [labels.hexdigest(), digest(weights), self.test, self.folds, self.min_programs]
+        return [labels.hexdigest(), digest(weights), self.test, self.folds, self.min_programs, self.scored_on]
+
+    @cached_property
+    def _splits(self) -> list[tuple[list[Group], list[Group]]]:
+        return list(self.splits())
 
     def _test_sets(self, tasks: set[str]) -> list[HeldOut]:
         if not self.folds:
             return [held_out(task_index(self.dataset), self.test)]
         folds = [sorted(task for task in tasks if fold_of(task, self.folds) == fold) for fold in range(self.folds)]
         return [HeldOut(tuple(fold)) for fold in folds]
+
+
+def cached_fit(model: CostModel, groups: Sequence[Group], run: Run, store: Path | None) -> CostModel:
+    """Trains the model, unless `store` has one of its settings, groups and seed. It keeps only our own kinds."""
+    if store is None or not isinstance(model, Blend | Trees | NeuralModel) or isinstance(model, ModuleModel):
+        return fit_model(model, groups, run)
+    if isinstance(model, Blend):
+        neural, trees = (cached_fit(member, groups, run, store) for member in (model.neural, model.trees))
+        assert isinstance(neural, NeuralModel) and isinstance(trees, Trees)
+        return Blend.of(neural, trees)
+    folder = store / digest([model.kind, model.settings, groups_digest(groups), run.seed])
+    with locked(store / ".locks" / folder.name):
+        if not has_model(folder):
+            fit_model(model, groups, run).save(folder)
+    return load_model(folder)
 
 
 def cached_score(folder: Path, key: Any, score: Callable[[], Metrics], *, wait: bool) -> Metrics | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from costmodel.models.encoder import Batch, EncoderModule
 from costmodel.models.features import Lowered
@@ -21,6 +21,9 @@ class NoEncoder:
     def arrays(self, lowered: Lowered, kinds: Sequence[str]) -> Arrays:
         return {}
 
+    def context(self) -> nn.Module:
+        return NoContext()
+
     def module(self, kinds: Sequence[str]) -> EncoderModule:
         return EmptyModule()
 
@@ -30,6 +33,11 @@ class EmptyModule(EncoderModule):
 
     def forward(self, batch: Batch) -> Tensor:
         return batch["features"][:, :0]
+
+
+class NoContext(nn.Module):
+    def forward(self, states: Tensor, batch: Batch) -> Tensor:
+        return states
 
 
 class Mlp(NeuralModel):

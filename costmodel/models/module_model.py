@@ -57,7 +57,8 @@ class ModuleModel(NeuralModel):
         self._keywords(features=1, kinds=1)  # a wrong setting should show before the data is read
         self.predicts_latency = loss not in RANKING_LOSSES
         self.encoder_class = encoder_class_for(self._reads)
-        super().__init__(**{name: value for name, value in settings.items() if name in TRAINING_SETTINGS})
+        training = {name: value for name, value in settings.items() if name in TRAINING_SETTINGS}
+        super().__init__(**training, kernelwise=False)
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from costmodel.models.errors import ModelError, require_counts, require_positive
 from costmodel.models.examples import LIST_LENGTH, Examples
 from costmodel.models.features import CONTEXT_PREFIXES, Lowered, feature_vocabulary
 from costmodel.models.interface import RANKING_NOTE, CostModel, Run, fit_model
+from costmodel.models.kernelwise import Kernels, KernelwiseEnsemble, has_chains
 from costmodel.models.network import Network, batch_of, seeded
 from costmodel.models.provenance import Provenance
 from costmodel.models.storage import State
@@ -40,14 +41,16 @@ class EnsembleSettings:
     width: int = 64
     depth: int = 3  # gated blocks
     plan_features: bool = True  # if off, only the tokens or the graph describe a schedule
+    kernelwise: bool = True  # read each kernel of a chain, if the training data has chains
 
     def __post_init__(self) -> None:
         require_counts(epochs=self.epochs, batch_size=self.batch_size, width=self.width, depth=self.depth)
         require_positive(learning_rate=self.learning_rate)
         if self.batch_size % LIST_LENGTH:
             raise ModelError(f"batch_size is {self.batch_size}, but must be a multiple of {LIST_LENGTH}")
-        if self.plan_features not in (True, False):
-            raise ModelError(f"plan_features is {self.plan_features!r}, but must be true or false")
+        for name in ("plan_features", "kernelwise"):
+            if getattr(self, name) not in (True, False):
+                raise ModelError(f"{name} is {getattr(self, name)!r}, but must be true or false")
 
 
 class NeuralModel(CostModel):
@@ -62,7 +65,8 @@ class NeuralModel(CostModel):
         encoder_fields = {field.name for field in fields(self.encoder_class)}
         self.encoder = self.encoder_class(**{name: settings[name] for name in settings if name in encoder_fields})
         self._settings = EnsembleSettings(**{name: settings[name] for name in settings if name not in encoder_fields})
-        # Training sets these three.
+        # Training sets these four.
+        self._is_kernelwise = False
         self._feature_names: list[str] = []
         self._item_kinds: list[str] = []  # of tokens or nodes
         self._network: Network | None = None
@@ -89,7 +93,7 @@ class NeuralModel(CostModel):
 
     def encode(self, lowered: Lowered) -> Arrays:
         """The network's inputs for these programs."""
-        return {"features": lowered.features(self._feature_names), **self.encoder.arrays(lowered, self._item_kinds)}
+        return Kernels.of(lowered).arrays(self._encode_rows) if self._is_kernelwise else self._encode_rows(lowered)
 
     def examples(self, groups: Sequence[Group]) -> Examples:
         """The groups as this model sees them."""
@@ -98,7 +102,7 @@ class NeuralModel(CostModel):
     def widened(self, groups: Sequence[Group], run: Run) -> tuple[Self, Examples]:
         """Returns a copy that predicts the same but has inputs for all that these groups show, and their examples."""
         wider = self.untrained_copy()
-        examples = wider._prepare(groups, run, self._feature_names, self._item_kinds)
+        examples = wider._prepare(groups, run, like=self)
         assert isinstance(wider.network, Ensemble) and isinstance(self.network, Ensemble)
         wider.network.inherit(self.network)
         return wider, examples
@@ -116,11 +120,18 @@ class NeuralModel(CostModel):
 
     def save_weights(self, folder: Path) -> State:
         sha256 = write_weights(folder, self.network)
-        return {"settings": self.settings, "features": self._feature_names, "kinds": self._item_kinds, "sha256": sha256}
+        return {
+            "settings": self.settings,
+            "features": self._feature_names,
+            "kinds": self._item_kinds,
+            "is_kernelwise": self._is_kernelwise,
+            "sha256": sha256,
+        }
 
     @classmethod
     def load_weights(cls, folder: Path, state: State) -> Self:
         model = cls(**state["settings"])
+        model._is_kernelwise = bool(state.get("is_kernelwise"))  # earlier releases read no chain so
         model._build(state["features"], state["kinds"], seed=0)
         read_weights(folder, model.network, state.get("sha256"))
         return model
@@ -148,19 +159,23 @@ class NeuralModel(CostModel):
     def note_on_intervals(self, groups: Sequence[Group]) -> str:
         return assign_folds(groups).note if self.predicts_latency else RANKING_NOTE
 
-    def _prepare(
-        self, groups: Sequence[Group], run: Run, first_features: Sequence[str] = (), first_kinds: Sequence[str] = ()
-    ) -> Examples:
+    def _prepare(self, groups: Sequence[Group], run: Run, like: "NeuralModel | None" = None) -> Examples:
         """Builds and calibrates a new network, and returns the groups' examples.
 
-        Its inputs are the given features and kinds, in that order, and then any others that the groups show.
+        It reads programs as `like` does, and has that model's inputs before any others that the groups show.
         """
         lowered = _lower(groups, run.progress)
-        features = feature_vocabulary(lowered)
+        wants_kernels = self._settings.kernelwise and any(map(has_chains, lowered))
+        self._is_kernelwise = like._is_kernelwise if like else wants_kernels
+        rows = [Kernels.of(programs).lowered for programs in lowered] if self._is_kernelwise else lowered
+        features = feature_vocabulary(rows)
         if not self._settings.plan_features:
             features = [name for name in features if name.startswith(CONTEXT_PREFIXES)]
-        kinds = self.encoder.find_kinds(lowered)
-        self._build(_distinct(*first_features, *features), _distinct(*first_kinds, *kinds), run.seed)
+        kinds = self.encoder.find_kinds(rows)
+        if like:
+            features = _distinct(*like._feature_names, *features)
+            kinds = _distinct(*like._item_kinds, *kinds)
+        self._build(features, kinds, run.seed)
 
         examples = self._examples(groups, lowered, run.progress)
         sample = np.random.default_rng(run.seed).permutation(len(examples))[:CALIBRATION_PROGRAMS]
@@ -176,7 +191,13 @@ class NeuralModel(CostModel):
 
     def _new_network(self) -> Network:
         module = self.encoder.module(self._item_kinds)
-        return Ensemble(len(self._feature_names), module, self._settings.width, self._settings.depth)
+        sizes = self._settings.width, self._settings.depth
+        if self._is_kernelwise:
+            return KernelwiseEnsemble(len(self._feature_names), module, self.encoder.context(), *sizes)
+        return Ensemble(len(self._feature_names), module, *sizes)
+
+    def _encode_rows(self, lowered: Lowered) -> Arrays:
+        return {"features": lowered.features(self._feature_names), **self.encoder.arrays(lowered, self._item_kinds)}
 
     def _examples(self, groups: Sequence[Group], lowered: Sequence[Lowered], progress: Progress = silent) -> Examples:
         encoded = []

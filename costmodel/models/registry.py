@@ -26,6 +26,7 @@ CLASSES = {
     "mlp": "costmodel.models.mlp:Mlp",
     "transformer": "costmodel.models.transformer:Transformer",
     "gnn": "costmodel.models.gnn:Gnn",
+    "blend": "costmodel.models.blend:Blend",
     "tenset": "costmodel.models.baselines:TenSetMlp",
     "tlp": "costmodel.models.baselines:Tlp",
     "module": "costmodel.models.module_model:ModuleModel",

@@ -100,11 +100,10 @@ def concatenate(parts: Sequence[Arrays]) -> Arrays:
 
 def _concatenate_padded(arrays: Sequence[np.ndarray]) -> np.ndarray:
     programs = sum(map(len, arrays))
-    length = max(array.shape[1] for array in arrays)
-    joined = np.zeros((programs, length, *arrays[0].shape[2:]), arrays[0].dtype)
+    joined = np.zeros((programs, *np.max([array.shape[1:] for array in arrays], 0)), arrays[0].dtype)
     start = 0
     for array in arrays:
-        joined[start : start + len(array), : array.shape[1]] = array
+        joined[start : start + len(array), *map(slice, array.shape[1:])] = array
         start += len(array)
     return joined
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from costmodel.data.groups import Group
+from costmodel.models.blend import Blend
 from costmodel.models.curves import CurvePoint
 from costmodel.models.errors import ModelError, require_counts, require_positive
 from costmodel.models.examples import Examples
@@ -157,6 +158,8 @@ class Transfer:
 
 
 def require_neural(model: CostModel) -> NeuralModel:
+    if isinstance(model, Blend):
+        return model.neural_member()
     if not isinstance(model, NeuralModel):
         raise ModelError(f"only the mlp, the transformer and the gnn can be adapted, not the {model.kind} model")
     return model

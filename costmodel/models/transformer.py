@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from costmodel.models.encoder import Batch, EncoderModule
 from costmodel.models.errors import ModelError, require_counts
 from costmodel.models.features import Lowered
+from costmodel.models.kernelwise import MAX_KERNELS
 from costmodel.models.layers import ItemEmbedding
 from costmodel.models.neural import NeuralModel
 from costmodel.models.structure import FIRST_KIND, PADDING, TOKEN_SLOTS, Arrays, item_arrays, kind_vocabulary, tokens
@@ -34,6 +35,9 @@ class TokenEncoder:
 
     def arrays(self, lowered: Lowered, kinds: Sequence[str]) -> Arrays:
         return item_arrays(lowered, tokens, kinds, TOKEN_SLOTS)
+
+    def context(self) -> nn.Module:
+        return KernelSequence(self.token_width, self.heads)
 
     def module(self, kinds: Sequence[str]) -> EncoderModule:
         return TokenModule(FIRST_KIND + len(kinds), self.token_width, self.layers, self.heads)
@@ -70,6 +74,24 @@ class TokenModule(EncoderModule):
             states = layer(states, present, queries=1 + length)
         summary = last_layer(states, present, queries=1)  # no other token is read, which makes this layer nearly free
         return self.norm(summary[:, 0])
+
+
+class KernelSequence(nn.Module):
+    """The kernels of a chain are tokens too, and attend to each other."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.position = nn.Parameter(torch.zeros(MAX_KERNELS, width))
+        self.share = nn.Parameter(torch.zeros(width))
+        self.layer = TransformerLayer(width, heads)
+
+    def forward(self, states: Tensor, batch: Batch) -> Tensor:
+        shares = batch["shares"]
+        present = shares > 0
+        slots = shares.shape[1]
+        sequences = states.new_zeros(*shares.shape, states.shape[-1]).index_put((present,), states)
+        sequences = sequences + self.position[:slots] + shares[..., None] * self.share
+        return self.layer(sequences, present, queries=slots)[present]
 
 
 class TransformerLayer(nn.Module):

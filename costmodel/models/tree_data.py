@@ -25,6 +25,17 @@ class LabelledFeatures:
     def loss(self, predicted: np.ndarray) -> float:
         return float(np.average((predicted - self.labels) ** 2, weights=self.weights))
 
+    def stopping_loss(self, predicted: np.ndarray, _: object = None) -> tuple[str, float, bool]:
+        """As LightGBM takes a metric. An error that a task's programs share changes no ranking, and so does not count.
+
+        A few tasks' shared errors would otherwise swamp the rest, and stop the trees long before they rank their best.
+        """
+        if self.groups[0].ranked:
+            task_of = np.repeat(np.arange(len(self.groups)), [len(group.latency_us) for group in self.groups])
+            shared = np.bincount(task_of, self.weights * (predicted - self.labels)) / np.bincount(task_of, self.weights)
+            predicted = predicted - shared[task_of]
+        return "loss", self.loss(predicted), False
+
     def top_1(self, predicted: np.ndarray) -> float:
         log_latency = np.log(np.concatenate([group.latency_us for group in self.groups]))
         bounds = np.cumsum([0, *(len(group.latency_us) for group in self.groups)])

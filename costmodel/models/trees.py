@@ -108,6 +108,7 @@ class Trees(CostModel):
         programs = sum(len(group.schedules) for group in groups)
         parameters = {
             "objective": "regression",
+            "metric": "none",
             "num_leaves": max(2, self.leaves),
             "learning_rate": self.learning_rate,
             "feature_fraction": FEATURE_SHARE,
@@ -125,7 +126,10 @@ class Trees(CostModel):
         if validation:
             callbacks.append(lightgbm.early_stopping(PATIENCE_TREES, verbose=False))
         validation_sets = [validation.dataset()] if validation else []
-        self._booster = lightgbm.train(parameters, training.dataset(), count, validation_sets, callbacks=callbacks)
+        metric = validation.stopping_loss if validation else None
+        self._booster = lightgbm.train(
+            parameters, training.dataset(), count, validation_sets, feval=metric, callbacks=callbacks
+        )
 
     def _table(self, groups: Sequence[Group]) -> LabelledFeatures:
         features = []
@@ -140,7 +144,8 @@ class Trees(CostModel):
         return LabelledFeatures(groups, np.concatenate(features), np.concatenate(labels), np.concatenate(weights))
 
     def _log_correction(self, lowered: Lowered) -> np.ndarray:
-        return np.asarray(self.booster.predict(lowered.features(self._feature_names)))
+        # More threads would still be spinning when a search starts to time kernels.
+        return np.asarray(self.booster.predict(lowered.features(self._feature_names), num_threads=1))
 
 
 def _sha256(text: str) -> str:

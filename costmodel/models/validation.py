@@ -60,10 +60,9 @@ def validation_split(groups: Sequence[Group], folds: Folds) -> tuple[list[Group]
     training: list[Group] = []
     held_out: list[Group] = []
     for group, fold in zip(groups, folds.of_programs, strict=True):
-        if (fold != 0).any():
-            training.append(group.only(np.flatnonzero(fold != 0)))
-        if (fold == 0).any():
-            held_out.append(group.only(np.flatnonzero(fold == 0)))
+        for side, chosen in ((training, fold != 0), (held_out, fold == 0)):
+            if chosen.any():
+                side.append(group if chosen.all() else group.only(np.flatnonzero(chosen)))
     return training, held_out
 
 

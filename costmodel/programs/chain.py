@@ -17,7 +17,7 @@ from collectors.program import Pointer, Program, Scratch, Step
 from costmodel.backends.registry import FAMILIES
 from costmodel.kernels.lowering.fusion import Fusion, fusions
 from costmodel.kernels.lowering.stage import Stage
-from costmodel.kernels.plan import Plan
+from costmodel.kernels.plan import Kernel, Plan
 from costmodel.kernels.schedule import Knob, Knobs, Schedule, by_form
 from costmodel.programs.spaces import stage_space
 from costmodel.tasks.errors import TaskError
@@ -103,7 +103,7 @@ def _stage_steps(task: Operator, position: int, stage: Stage, schedule: Schedule
 def plan(task: Operator, knobs: Knobs, device: Device) -> tuple[str, Plan]:
     """The family and the plan of chains that agree in `fusion` and in their stages' families.
 
-    The loops and operations are those of the longest stage, and the time is that of all.
+    The loops and operations are those of the longest stage, and the time is that of all. `kernels` has each one's.
     """
     stage_knobs = list(_stage_knobs(knobs))
     stages = _stages(task, int(knobs["fusion"][0]), len(stage_knobs))
@@ -119,7 +119,23 @@ def plan(task: Operator, knobs: Knobs, device: Device) -> tuple[str, Plan]:
     if len(order) > 1:
         shown_knobs |= {f"second.{name}": column for name, column in plans[order[-2]].knobs.items()}
     facts = {**longest.facts, "kernels": len(plans), "longest_share": longest.time_us / total_us}
-    return families[order[-1]], replace(longest, knobs=shown_knobs, time_us=total_us, facts=facts)
+    timed = [stages[position] for position in plans]
+    kernels = tuple(_kernel(stages[position], timed, families[position], own) for position, own in plans.items())
+    return families[order[-1]], replace(longest, knobs=shown_knobs, time_us=total_us, facts=facts, kernels=kernels)
+
+
+def _kernel(stage: Stage, timed: Sequence[Stage], family: str, stage_plan: Plan) -> Kernel:
+    read_bytes = {tensor.name: tensor.size_bytes for tensor in stage.tensors[:-1]}
+    outputs = [other.output.name for other in timed]
+    received_bytes = {position: read_bytes[name] for position, name in enumerate(outputs) if name in read_bytes}
+    return Kernel(
+        family=family,
+        plan=stage_plan,
+        rough_cost=stage.rough_cost,
+        received_bytes=received_bytes,
+        received_share=sum(received_bytes.values()) / max(1, sum(read_bytes.values())),
+        passes_on=stage is not timed[-1],
+    )
 
 
 def leading_family(task: Operator, schedule: Schedule) -> str:

@@ -5,5 +5,6 @@ batch_size: 256
 width: 64
 depth: 3
 plan_features: true
+kernelwise: true
 node_width: 32
 layers: 2

@@ -5,3 +5,4 @@ batch_size: 256
 width: 64
 depth: 3
 plan_features: true
+kernelwise: true

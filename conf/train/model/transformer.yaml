@@ -5,6 +5,7 @@ batch_size: 256
 width: 64
 depth: 3
 plan_features: true
+kernelwise: true
 token_width: 32
 layers: 2
 heads: 2

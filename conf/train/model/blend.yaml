@@ -1,0 +1,9 @@
+kind: blend
+network: transformer
+trees: 400
+epochs: 16
+learning_rate: 0.01
+batch_size: 256
+width: 64
+depth: 3
+kernelwise: true
