@@ -14,10 +14,8 @@ models:  # add yours with +models.NAME._target_=package.Class, and drop one with
   mlp: {kind: mlp}
   transformer: {kind: transformer}
   gnn: {kind: gnn}
-blends:  # on the boards of programs, for each network that is among the models
-  mlp+trees: {kind: blend, network: mlp}
-  transformer+trees: {kind: blend, network: transformer}
-  gnn+trees: {kind: blend, network: gnn}
+blends: [mlp, transformer, gnn]  # on the boards of programs, these of the models are also blended with the trees
+baselines: false  # also train those in the style of TenSet and TLP, on the boards that list them
 ablations:  # of a board that has ablate: true
   tokens-alone: {kind: transformer, plan_features: false}
   graph-alone: {kind: gnn, plan_features: false}
@@ -26,7 +24,7 @@ boards:  # add yours with +boards.NAME.dataset=DIR
     title: H100, tested on qwen2.5-1.5b, vit-large and vgg-16
     dataset: h100
     ablate: false
-    models:  # besides those above. These two get about the training time that the transformer has
+    baselines:  # each gets about the training time that the transformer has
       tenset: {kind: tenset, epochs: 6}
       tlp: {kind: tlp, epochs: 3}
   hopper:
@@ -38,7 +36,7 @@ boards:  # add yours with +boards.NAME.dataset=DIR
     title: Fused kernels on a Xeon, tested on EfficientNet, ResNeXt, Gemma and Phi
     dataset: cpu-networks
     epochs: 12
-    models:
+    models:  # besides those above
       mlp on one vector: {kind: mlp, kernelwise: false}
   cpu: {title: 'Layers on two AMD CPUs, tested on darknet-53, qwen2.5-0.5b and t5-small', dataset: cpu}
   roller:

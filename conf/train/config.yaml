@@ -1,8 +1,8 @@
 defaults: [shared, _self_, {model: transformer}]
 
-dataset: ???  # a folder, a shipped dataset (h100, h200, h200-32sm, hopper, cpu), or a [list,of,them]
+dataset: ???  # a folder, a shipped dataset (h100, h200, h200-32sm, hopper, cpu, cpu-networks), or a [list,of,them]
 out: ???  # the model's folder; after an interruption the same command resumes from the checkpoint there
-# model: transformer, or analytic, trees, mlp, gnn, tenset or tlp. Its settings go as model.epochs=10; --cfg job shows them
+# model: transformer, or analytic, trees, mlp, gnn, blend, tenset or tlp. Settings go as model.epochs=10; see --cfg job
 # +model._target_=package.Class trains your own torch.nn.Module, or your own subclass of costmodel.CostModel
 test: auto  # networks, tasks or devices to keep out, or none; auto takes the usual test networks or a fifth of the tasks
 cache: null  # cold, warm or unknown, if the dataset has several

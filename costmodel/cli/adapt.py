@@ -18,6 +18,7 @@ from costmodel.models.interface import CostModel, Run
 from costmodel.models.registry import adapted_folder, load_model
 from costmodel.models.storage import DESCRIPTION_FILE
 from costmodel.models.transfer import require_neural
+from costmodel.search.ranking import shipped_defaults
 from costmodel.search.runners import LiveRunner, open_runner
 from costmodel.transfer.adaptation import AdaptationData, ModelScore, measure_for
 from costmodel.transfer.device_features import probed_features
@@ -34,7 +35,8 @@ def run(options: Options) -> None:
         progress("Probing the device", 0, 1)
         device, features = probed_features(name)
         progress("Probing the device", 1, 1)
-        model = require_neural(load_model(options.model(), device.kind))
+        start = options.model() if options.given("model") else shipped_defaults(device)[0]
+        model = require_neural(load_model(start, device.kind))
         transfer, source = chosen_transfer(options, model)
         folder = adapted_folder(device)
         out = options.path("out") if options.given("out") else folder / "records"

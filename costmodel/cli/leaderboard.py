@@ -91,7 +91,9 @@ def _models_of(board_config: Config, options: Options) -> dict[str, Config]:
     """The settings of each model on this board. A model's own `epochs` comes before the board's."""
     models = dict(options.raw("models"))
     if board_config.get("runtime") != "pytorch":
-        models |= {name: blend for name, blend in options.raw("blends").items() if blend["network"] in models}
+        models |= _blends(models, options.items("blends") if options.given("blends") else [])
+    if options.switch("baselines"):
+        models |= board_config.get("baselines", {})
     if board_config.get("ablate"):
         models |= options.raw("ablations")
     models |= board_config.get("models", {})
@@ -100,6 +102,18 @@ def _models_of(board_config: Config, options: Options) -> dict[str, Config]:
             if config.get("kind") in NEURAL_KINDS:
                 models[name] = {"epochs": board_config["epochs"], **config}
     return models
+
+
+def _blends(models: dict[str, Config], names: list[Any]) -> dict[str, Config]:
+    """A blend of the trees with each of the named models that the board has."""
+    if "trees" not in models:
+        return {}
+    count = {name: value for name, value in models["trees"].items() if name == "trees"}
+    return {
+        f"{name}+trees": {**models[name], "kind": "blend", "network": models[name].get("kind"), **count}
+        for name in names
+        if name in models
+    }
 
 
 def _open_board(config: Config, options: Options, import_folder: Path, store: Path, progress: Progress) -> Board:

@@ -57,11 +57,15 @@ def model_id(model: ModelLike, device: Device) -> str:
     return provenance_of(model, device.kind).id or load_model(model, device.kind).kind
 
 
-def default_models(device: Device) -> list[ModelLike]:
-    """The learned models to try, in order: the one that `costmodel adapt` saved for this device, then the shipped."""
+def shipped_defaults(device: Device) -> list[ModelLike]:
     backend = backend_of(device)
     folder = shipped("datasets") / "models" / backend.shipped_models
-    models: list[ModelLike] = [folder / name for name in backend.default_models]
+    return [folder / name for name in backend.default_models]
+
+
+def default_models(device: Device) -> list[ModelLike]:
+    """The learned models to try, in order: the one that `costmodel adapt` saved for this device, then the shipped."""
+    models = shipped_defaults(device)
     adapted = adapted_folder(device)
     if os.access(adapted / DESCRIPTION_FILE, os.R_OK):
         models.insert(0, adapted)

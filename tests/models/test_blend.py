@@ -11,6 +11,8 @@ from costmodel.models.mlp import Mlp
 from costmodel.models.transfer import Transfer
 from costmodel.models.tree_data import LabelledFeatures
 from costmodel.models.trees import Trees
+from costmodel.programs import catalog
+from costmodel.search.ranking import choose_predictor
 
 pytestmark = pytest.mark.filterwarnings("ignore::costmodel.FarFromTraining")
 
@@ -74,3 +76,15 @@ def test_a_board_can_learn_from_devices_that_it_does_not_score():
     assert {group.device.name for group in test} == {"h100"} and len(test) == 25
     assert len({group.device.name for group in training}) == 3
     assert not {group.task.name for group in test} & {group.task.name for group in training}
+
+
+@pytest.mark.parametrize("name", ["linear-1x640x512-frozen", "depthwise-b1-28x28x96-f3s1", "layernorm-64x384"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_shipped_blend_answers_for_every_cpu_family_and_dtype(name, dtype, cpu):
+    task = costmodel.task(name, dtype)
+    predictor = choose_predictor(task, cpu.device, None, catalog.space(task, cpu.device))
+    assert predictor.load().kind == "blend"
+
+
+def test_every_feature_of_the_shipped_blend_has_a_meaning():
+    assert all(map(costmodel.feature_meaning, costmodel.load_model("blend", "cpu").neural._feature_names))

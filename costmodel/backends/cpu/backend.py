@@ -39,7 +39,7 @@ class CpuBackend(Backend):
     other_sweep_families = ("window",)
     space_rules = RULES
     shipped_models = "cpu"
-    default_models = ("transformer",)
+    default_models = ("blend",)
     # PyTorch's bare GEMM must win by a margin, since choosing it also costs the fusion and the layout.
     library_time_ratio = 1.25
     compares_every_operator = False
