@@ -23,7 +23,7 @@ boards:  # add yours with +boards.NAME.dataset=DIR
   h100:
     title: H100, tested on qwen2.5-1.5b, vit-large and vgg-16
     dataset: h100
-    ablate: false
+    ablate: true
     baselines:  # each gets about the training time that the transformer has
       tenset: {kind: tenset, epochs: 6}
       tlp: {kind: tlp, epochs: 3}
@@ -38,7 +38,7 @@ boards:  # add yours with +boards.NAME.dataset=DIR
     epochs: 12
     models:  # besides those above
       mlp on one vector: {kind: mlp, kernelwise: false}
-  cpu: {title: 'Layers on two AMD CPUs, tested on darknet-53, qwen2.5-0.5b and t5-small', dataset: cpu}
+  cpu: {title: 'CPU, tested on darknet-53, qwen2.5-0.5b and t5-small', dataset: cpu}
   roller:
     title: Roller's Ansor logs of a V100 (Microsoft, MIT licence), in four folds
     logs: ${roller}

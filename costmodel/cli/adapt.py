@@ -18,7 +18,6 @@ from costmodel.models.interface import CostModel, Run
 from costmodel.models.registry import adapted_folder, load_model
 from costmodel.models.storage import DESCRIPTION_FILE
 from costmodel.models.transfer import require_neural
-from costmodel.search.ranking import shipped_defaults
 from costmodel.search.runners import LiveRunner, open_runner
 from costmodel.transfer.adaptation import AdaptationData, ModelScore, measure_for
 from costmodel.transfer.device_features import probed_features
@@ -35,8 +34,7 @@ def run(options: Options) -> None:
         progress("Probing the device", 0, 1)
         device, features = probed_features(name)
         progress("Probing the device", 1, 1)
-        start = options.model() if options.given("model") else shipped_defaults(device)[0]
-        model = require_neural(load_model(start, device.kind))
+        model = require_neural(load_model(options.model(), device.kind))
         transfer, source = chosen_transfer(options, model)
         folder = adapted_folder(device)
         out = options.path("out") if options.given("out") else folder / "records"

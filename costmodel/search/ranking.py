@@ -57,15 +57,11 @@ def model_id(model: ModelLike, device: Device) -> str:
     return provenance_of(model, device.kind).id or load_model(model, device.kind).kind
 
 
-def shipped_defaults(device: Device) -> list[ModelLike]:
-    backend = backend_of(device)
-    folder = shipped("datasets") / "models" / backend.shipped_models
-    return [folder / name for name in backend.default_models]
-
-
 def default_models(device: Device) -> list[ModelLike]:
     """The learned models to try, in order: the one that `costmodel adapt` saved for this device, then the shipped."""
-    models = shipped_defaults(device)
+    backend = backend_of(device)
+    folder = shipped("datasets") / "models" / backend.shipped_models
+    models: list[ModelLike] = [folder / name for name in backend.default_models]
     adapted = adapted_folder(device)
     if os.access(adapted / DESCRIPTION_FILE, os.R_OK):
         models.insert(0, adapted)
@@ -85,7 +81,8 @@ def choose_predictor(
     families = catalog.planned_families(task, schedules)
     for default in default_models(device):
         seen = provenance_of(default, device.kind)
-        if families <= set(seen.families) and task.dtype in seen.dtypes:
+        left_to_analytic = frozenset() if default == adapted_folder(device) else backend_of(device).analytic_families
+        if families <= set(seen.families) - left_to_analytic and task.dtype in seen.dtypes:
             return Predictor(task, device, default, requested=False)
     return Predictor(task, device, fallback, requested=False)
 

@@ -78,9 +78,9 @@ def test_a_board_can_learn_from_devices_that_it_does_not_score():
     assert not {group.task.name for group in test} & {group.task.name for group in training}
 
 
-@pytest.mark.parametrize("name", ["linear-1x640x512-frozen", "depthwise-b1-28x28x96-f3s1", "layernorm-64x384"])
+@pytest.mark.parametrize("name", ["linear-8x640x512-frozen", "depthwise-b1-28x28x96-f3s1", "layernorm-64x384"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_shipped_blend_answers_for_every_cpu_family_and_dtype(name, dtype, cpu):
+def test_the_shipped_blend_answers_on_a_cpu_in_both_dtypes(name, dtype, cpu):
     task = costmodel.task(name, dtype)
     predictor = choose_predictor(task, cpu.device, None, catalog.space(task, cpu.device))
     assert predictor.load().kind == "blend"

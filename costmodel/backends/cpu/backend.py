@@ -40,6 +40,7 @@ class CpuBackend(Backend):
     space_rules = RULES
     shipped_models = "cpu"
     default_models = ("blend",)
+    analytic_families = frozenset({"gemv"})  # a uniform sample has too few of its programs to learn from
     # PyTorch's bare GEMM must win by a margin, since choosing it also costs the fusion and the layout.
     library_time_ratio = 1.25
     compares_every_operator = False
