@@ -61,7 +61,8 @@ class Backend(Protocol):
     shipped_models: str  # their folder in datasets/models
     # The models in that folder that answer by default. The first that has seen a task's families and dtype does.
     default_models: tuple[str, ...]
-    analytic_families: frozenset[str]  # which the analytic estimate ranks better than the shipped models do
+    # The analytic estimate ranks a space that has one of these, in place of those models.
+    analytic_families: frozenset[str] = frozenset()
     # A network's GEMM stays with PyTorch unless ours takes at most this many times as long.
     library_time_ratio: float
     # Whether every operator of a network is timed against PyTorch's, and not the GEMMs alone.

@@ -39,7 +39,6 @@ class CudaBackend(Backend):
     space_rules = RULES
     shipped_models = "gpu"
     default_models = ("transformer",)
-    analytic_families = frozenset[str]()
     library_time_ratio = 1.0
     compares_every_operator = True
     min_compared_us = 0
