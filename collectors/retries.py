@@ -9,7 +9,7 @@ from collectors.measurement import Flag, Measurement
 from collectors.program import Program
 
 PAUSES_S = (0, 0.25, 1, 2, 4)  # before each retry. A neighbour's bursts mostly last seconds
-PASSING_FLAGS = frozenset({Flag.BUSY, Flag.STALLED})
+TRANSIENT_FLAGS = frozenset({Flag.BUSY, Flag.STALLED})
 
 Results = Generator[tuple[int, Measurement], None, None]  # each with its program's position
 
@@ -29,12 +29,12 @@ def settled(
             turn = positions[first : first + per_turn]
             with closing(collector.measure(data, [programs[position] for position in turn])) as results:
                 for result, position in zip(results, turn, strict=True):
-                    doubted.pop(position, None)
-                    if PASSING_FLAGS.isdisjoint(result.flags):
+                    doubted.pop(position, None)  # one that is flagged again goes last, so the next scout is another
+                    if TRANSIENT_FLAGS.isdisjoint(result.flags):
                         yield position, result
                     else:
                         doubted[position] = result
-                        pause(0)
+                        pause(0)  # nothing is yielded, so the job gets its chance to stop here
 
     yield from measure(list(range(len(programs))))
     for pause_s in PAUSES_S:
@@ -43,8 +43,9 @@ def settled(
             break
         with collector.phase("pausing"):
             pause(pause_s)
+        # One program tests the device first, so that a retry costs little while it is still busy.
         scout, *others = doubted
         yield from measure([scout])
-        if scout not in doubted:  # so the disturbance has passed
+        if scout not in doubted:
             yield from measure(others)
     yield from doubted.items()

@@ -81,11 +81,12 @@ def _listed(
 
 
 def _listed_task(name: str, dtype: str | None, sizes: str | None) -> Task:
+    dtype = dtype and names.dtype_name(dtype)
     try:
-        written_out = names.recorded_expression(name, dtype and names.dtype_name(dtype), sizes)
+        expression_task = names.recorded_expression(name, dtype, sizes)
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise TaskError(f"its sizes are not an expression's, as records have them: {error}") from None
-    return written_out or names.task(name, dtype)
+    return expression_task or names.task(name, dtype)
 
 
 def _module_tasks(

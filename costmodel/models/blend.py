@@ -28,7 +28,7 @@ class Blend(CostModel):
 
     Args:
         network: The kind of its neural model.
-        trees: As many as the trees may grow.
+        trees: The most trees to grow.
         **settings: The neural model's.
     """
 
@@ -67,8 +67,9 @@ class Blend(CostModel):
         return cls.of(neural, Trees.load_weights(folder, state["trees"]))
 
     def neural_member(self) -> NeuralModel:
-        """It has seen all that the blend has. A transfer adapts it alone, since trees cannot be fine-tuned."""
-        self.neural.provenance = self.neural.provenance if self.neural.provenance.id else self.provenance
+        """The member that a transfer adapts, since trees cannot be fine-tuned."""
+        if not self.neural.provenance.id:  # a saved blend stores one provenance for both members
+            self.neural.provenance = self.provenance
         return self.neural
 
     def _train(self, groups: Sequence[Group], run: Run) -> Provenance:

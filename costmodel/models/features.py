@@ -65,7 +65,7 @@ class Lowered:
     def features(self, names: Sequence[str]) -> np.ndarray:
         """A row for each schedule and a column for each name. What a family lacks is NaN, or 0 for an indicator."""
         absent = np.array([0 if _is_indicator(name) else np.nan for name in names], np.float32)
-        matrix = np.zeros((self.count, len(names)), np.float32)
+        matrix = np.zeros((self.count, len(names)), np.float32)  # a chain's empty slots belong to no part
         for part in self.parts:
             known = self._features_of(part)
             block = np.repeat(absent[:, None], len(part.rows), axis=1)  # transposed, so each feature is contiguous

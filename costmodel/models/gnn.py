@@ -24,7 +24,8 @@ from costmodel.models.structure import (
     nodes,
 )
 
-DIRECTED_EDGE_KINDS = 2 * EDGE_KINDS  # messages pass along each edge and against it
+DIRECTIONS = 2  # messages pass along each edge and against it
+DIRECTED_EDGE_KINDS = DIRECTIONS * EDGE_KINDS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +87,7 @@ class KernelGraph(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.edge_embed = nn.Linear(4, width, bias=False)  # a flag and a value for each direction
+        self.edge_embed = nn.Linear(2 * DIRECTIONS, width, bias=False)  # a flag and a value for each direction
         self.layer = _convolution(width)
 
     def forward(self, states: Tensor, batch: Batch) -> Tensor:

@@ -30,7 +30,7 @@ class Kernels:
 
     @classmethod
     def of(cls, programs: Lowered) -> "Kernels":
-        chains = [_kernels_read(part) for part in programs.parts]
+        chains = [_longest_kernels(part) for part in programs.parts]
         slots = max(map(len, chains))
         times_us = np.zeros((programs.count, slots))
         flows = np.zeros((programs.count, slots, slots), np.float32)
@@ -38,7 +38,7 @@ class Kernels:
         for part, chain in zip(programs.parts, chains, strict=True):
             slot_of = {position: slot for slot, position in enumerate(chain)}
             for slot, kernel in enumerate(chain.values()):
-                parts.append(PlannedRows(kernel.family, part.rows * slots + slot, _in_its_place(kernel)))
+                parts.append(PlannedRows(kernel.family, part.rows * slots + slot, _plan_with_chain_facts(kernel)))
                 times_us[part.rows, slot] = kernel.plan.time_us
                 for writer in kernel.received_bytes.keys() & slot_of.keys():
                     flows[part.rows, slot, slot_of[writer]] = magnitude(kernel.received_bytes[writer])
@@ -56,15 +56,15 @@ def has_chains(programs: Lowered) -> bool:
     return any(len(part.plan.kernels) > 1 for part in programs.parts)
 
 
-def _kernels_read(part: PlannedRows) -> dict[int, Kernel]:
-    """By their positions in the chain."""
+def _longest_kernels(part: PlannedRows) -> dict[int, Kernel]:
+    """Up to `MAX_KERNELS`, keyed by their positions in the chain. Any other program is a chain of one."""
     kernels = part.plan.kernels or (Kernel(family=part.family, plan=part.plan),)
     longest = sorted(range(len(kernels)), key=lambda position: -kernels[position].rough_cost)[:MAX_KERNELS]
     return {position: kernels[position] for position in sorted(longest)}
 
 
-def _in_its_place(kernel: Kernel) -> Plan:
-    """What passes between kernels is still in the caches, unlike a task's own tensors."""
+def _plan_with_chain_facts(kernel: Kernel) -> Plan:
+    """Adds which of its tensors are intermediates. Those are still in the caches, unlike a task's own."""
     facts = {"received": 1 + kernel.received_share, "passes_on": 2 if kernel.passes_on else 1}  # facts are positive
     return replace(kernel.plan, facts=kernel.plan.facts | facts)
 

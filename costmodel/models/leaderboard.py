@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -44,8 +44,10 @@ class Board:
     def groups(self) -> list[Group]:
         return planned(load_groups(self.dataset))
 
-    def splits(self) -> Iterator[tuple[list[Group], list[Group]]]:
-        """Yields the groups to train on and the groups to score, once for each fold."""
+    @cached_property
+    def splits(self) -> list[tuple[list[Group], list[Group]]]:
+        """For each fold, the groups to train on and the groups to score."""
+        splits = []
         tasks = {group.task.name for group in self.groups}
         for tested in self._test_sets(tasks):
             unseen = set(twins(tested.tasks, tasks))
@@ -56,12 +58,14 @@ class Board:
             ]
             test = load_scored_groups(self.dataset, tested) if tested else []
             test = [group for group in test if self.scored_on in (None, group.device.name)]
-            yield training, planned(group for group in test if len(group.schedules) >= self.min_programs)
+            test = [group for group in test if len(group.schedules) >= self.min_programs]
+            splits.append((training, planned(test)))
+        return splits
 
     def score(self, new_model: Callable[[], CostModel], seed: int, progress: Progress = silent) -> Metrics:
         """Trains a new model for each split, and returns the metrics over all test tasks."""
         scored = []
-        for training, test in self._splits:
+        for training, test in self.splits:
             if test:
                 model = cached_fit(new_model(), training, Run(seed, progress), self.store)
                 scored += [Scored.of(model, group) for group in test]
@@ -74,10 +78,6 @@ class Board:
         labels = hashlib.sha256(b"".join(group.latency_us.tobytes() for group in self.groups))
         weights = [sorted(group.weights.items()) for group in self.groups]
         return [labels.hexdigest(), digest(weights), self.test, self.folds, self.min_programs, self.scored_on]
-
-    @cached_property
-    def _splits(self) -> list[tuple[list[Group], list[Group]]]:
-        return list(self.splits())
 
     def _test_sets(self, tasks: set[str]) -> list[HeldOut]:
         if not self.folds:

@@ -131,7 +131,7 @@ class NeuralModel(CostModel):
     @classmethod
     def load_weights(cls, folder: Path, state: State) -> Self:
         model = cls(**state["settings"])
-        model._is_kernelwise = bool(state.get("is_kernelwise"))  # earlier releases read no chain so
+        model._is_kernelwise = bool(state.get("is_kernelwise"))  # models of earlier releases lack the key
         model._build(state["features"], state["kinds"], seed=0)
         read_weights(folder, model.network, state.get("sha256"))
         return model

@@ -26,14 +26,15 @@ class LabelledFeatures:
         return float(np.average((predicted - self.labels) ** 2, weights=self.weights))
 
     def stopping_loss(self, predicted: np.ndarray, _: object = None) -> tuple[str, float, bool]:
-        """As LightGBM takes a metric. An error that a task's programs share changes no ranking, and so does not count.
+        """LightGBM's metric for early stopping: the loss without each task's mean error, which changes no ranking.
 
-        A few tasks' shared errors would otherwise swamp the rest, and stop the trees long before they rank their best.
+        A few tasks' mean errors would otherwise swamp the rest, and stop the trees long before they rank their best.
         """
         if self.groups[0].ranked:
             task_of = np.repeat(np.arange(len(self.groups)), [len(group.latency_us) for group in self.groups])
-            shared = np.bincount(task_of, self.weights * (predicted - self.labels)) / np.bincount(task_of, self.weights)
-            predicted = predicted - shared[task_of]
+            error_sums = np.bincount(task_of, self.weights * (predicted - self.labels))
+            mean_errors = error_sums / np.bincount(task_of, self.weights)
+            predicted = predicted - mean_errors[task_of]
         return "loss", self.loss(predicted), False
 
     def top_1(self, predicted: np.ndarray) -> float:

@@ -103,7 +103,8 @@ def _stage_steps(task: Operator, position: int, stage: Stage, schedule: Schedule
 def plan(task: Operator, knobs: Knobs, device: Device) -> tuple[str, Plan]:
     """The family and the plan of chains that agree in `fusion` and in their stages' families.
 
-    The loops and operations are those of the longest stage, and the time is that of all. `kernels` has each one's.
+    The loops and operations are those of the longest stage, and the time is that of all. Its `kernels` have
+    every stage's own plan.
     """
     stage_knobs = list(_stage_knobs(knobs))
     stages = _stages(task, int(knobs["fusion"][0]), len(stage_knobs))

@@ -72,7 +72,7 @@ def test_trees_are_not_stopped_by_an_error_that_a_task_shares(groups):
 
 def test_a_board_can_learn_from_devices_that_it_does_not_score():
     board = leaderboard.Board(dataset="hopper", scored_on="h100")
-    ((training, test),) = board.splits()
+    ((training, test),) = board.splits
     assert {group.device.name for group in test} == {"h100"} and len(test) == 25
     assert len({group.device.name for group in training}) == 3
     assert not {group.task.name for group in test} & {group.task.name for group in training}
